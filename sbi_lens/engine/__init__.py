@@ -1,0 +1,1 @@
+"""Priors, stores, clusters, networks and samplers. Nothing here knows about lensing."""

@@ -1,0 +1,1 @@
+"""From a lens catalogue to dark matter and stellar masses (Sonnenfeld & Cautun 2021)."""

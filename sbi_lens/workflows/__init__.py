@@ -1,0 +1,1 @@
+"""What users call: each function reads input, joins the stages and writes one artefact."""
