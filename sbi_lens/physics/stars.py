@@ -39,4 +39,5 @@ def _ring(u: Tensor) -> Tensor:
 def _table(device: torch.device) -> Table:
     u = _depth(LOG_RADII.values() - _LOG_SIZES.values()[:, None])
     enclosed = torch.special.gammainc(torch.full_like(u, 8), u)
-    return Table(torch.stack([enclosed, _ring(u)], -2), _LOG_SIZES, device=device)
+    ring = _ring(u).clamp(min=1e-12)  # arithmetic on subnormal numbers is slow
+    return Table(torch.stack([enclosed, ring], -2), _LOG_SIZES, device=device)

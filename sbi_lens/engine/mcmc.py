@@ -1,0 +1,78 @@
+"""emcee with proposals shaped like the posterior, run until it has converged."""
+
+import emcee
+import numpy as np
+import torch
+from pydantic import Field
+
+from sbi_lens.engine.laplace import Gaussian, LogLikelihood, log_posterior
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.priors import Prior
+from sbi_lens.engine.progress import progress_bar
+from sbi_lens.engine.proposal import Proposal
+from sbi_lens.engine.random import Random
+from sbi_lens.engine.settings import Settings
+
+MAX_R_HAT = 1.05
+_WALKERS = 32
+_FIRST_STEPS = 25
+_WARM_UP_SHARE = 0.2
+
+
+class Sampling(Settings):
+    effective_draws: int = Field(1000, ge=100, le=1_000_000)  # of every parameter
+    max_calls: int = Field(400_000, ge=1000)  # of the likelihood
+
+
+def sample(
+    likelihood: LogLikelihood, prior: Prior, start: Gaussian, settings: Sampling, random: Random
+) -> Posterior:
+    """Sample in rounds of growing length, fitting the proposal to the chain after each.
+
+    Most steps are independent proposals, which need a few calls for each effective draw. The rest
+    are differential-evolution steps, which free walkers from places that the proposal misses.
+    """
+    size, proposal = len(start.mean), Proposal(start)
+
+    def density(points: np.ndarray) -> np.ndarray:
+        values = log_posterior(likelihood, prior, points)
+        proposal.remember(points, values)
+        return values
+
+    moves = [
+        (emcee.moves.MHMove(proposal), 0.9),
+        (emcee.moves.DEMove(live_dangerously=True), 0.1),
+    ]
+    sampler = emcee.EnsembleSampler(_WALKERS, size, density, moves=moves, vectorize=True)
+
+    generator = np.random.RandomState(random.integer())
+    candidates = proposal.draw(4 * _WALKERS, generator)
+    values = density(candidates)
+    weights = values - proposal.log_density(candidates)
+    chosen = np.argsort(weights + generator.gumbel(size=len(weights)))[-_WALKERS:]
+    state = emcee.State(candidates[chosen], values[chosen], random_state=generator.get_state())
+
+    max_steps, steps = settings.max_calls // _WALKERS, _FIRST_STEPS
+    with progress_bar("Sampling", settings.effective_draws) as show:
+        while True:
+            state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
+            chain = sampler.get_chain(discard=int(_WARM_UP_SHARE * sampler.iteration))
+            values = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
+            draws = {name: values[name].numpy() for name in prior.free}
+            summary = Posterior(draws).summary.values()
+            ess, r_hat = min(s["ess"] for s in summary), max(s["r_hat"] for s in summary)
+            show(ess)
+            converged = ess >= settings.effective_draws and r_hat <= MAX_R_HAT
+            if converged or sampler.iteration >= max_steps:
+                break
+            proposal.fit(chain.reshape(-1, size), random)
+            growth = np.clip(settings.effective_draws / ess - 0.95, 0.1, 0.6)
+            steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
+    diagnostics = {
+        "converged": converged,
+        "min_ess": ess,
+        "max_r_hat": r_hat,
+        "likelihood_calls": (sampler.iteration + 4) * _WALKERS,
+        "acceptance": float(sampler.acceptance_fraction.mean()),
+    }
+    return Posterior(draws, diagnostics)

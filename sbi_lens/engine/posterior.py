@@ -1,0 +1,64 @@
+"""What every inference method returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from arviz_stats.base import array_stats
+
+from sbi_lens.engine.columns import Columns
+
+PERCENTILES = (16, 50, 84)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Named draws of shape (chain, draw), with their diagnostics."""
+
+    draws: dict[str, np.ndarray]
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def summary(self) -> dict[str, dict[str, float]]:
+        """For each parameter: percentiles, bulk effective sample size and split R-hat."""
+        summary = {}
+        for name, draws in self.draws.items():
+            lower, median, upper = np.percentile(draws, PERCENTILES).tolist()
+            summary[name] = {
+                "median": median,
+                "lower": lower,
+                "upper": upper,
+                "ess": float(array_stats.ess(draws)),
+                "r_hat": float(array_stats.rhat(draws)),
+            }
+        return summary
+
+    def sigma(self, name: str) -> float:
+        """Half of the 68% interval."""
+        return (self.summary[name]["upper"] - self.summary[name]["lower"]) / 2
+
+    def thinned(self, n: int) -> Columns:
+        """n draws spread evenly over all chains."""
+        size = next(iter(self.draws.values())).size
+        rows = np.linspace(0, size - 1, n).astype(int)
+        return {name: torch.from_numpy(d.ravel()[rows]) for name, d in self.draws.items()}
+
+    def save(self, path: Path, attributes: dict[str, Any]) -> None:
+        """Write netCDF in the layout that ArviZ opens."""
+        import xarray as xr
+
+        chains, steps = next(iter(self.draws.values())).shape
+        variables = {name: (("chain", "draw"), draws) for name, draws in self.draws.items()}
+        coordinates = {"chain": np.arange(chains), "draw": np.arange(steps)}
+        dataset = xr.Dataset(variables, coordinates, attributes)
+        dataset.to_netcdf(path, group="posterior", engine="h5netcdf")
+
+    @classmethod
+    def load(cls, path: Path, diagnostics: dict[str, Any]) -> "Posterior":
+        import xarray as xr
+
+        dataset = xr.load_dataset(path, group="posterior", engine="h5netcdf")
+        return cls({str(name): values.to_numpy() for name, values in dataset.items()}, diagnostics)

@@ -1,0 +1,104 @@
+"""An independence proposal that learns the posterior's shape as the chain runs."""
+
+import numpy as np
+from scipy.special import logsumexp
+from scipy.stats import multivariate_t
+from sklearn.linear_model import Ridge
+from sklearn.mixture import GaussianMixture
+from sklearn.preprocessing import PolynomialFeatures
+
+from sbi_lens.engine.laplace import Gaussian
+from sbi_lens.engine.random import Random
+
+_REMEMBERED = 6000
+_CANDIDATES = 4096
+_FILTER_DEPTH = 5.0  # the filter passes at least exp(-this) of any region, so none is shut off
+
+
+class Proposal:
+    """A mixture of Student's t distributions, thinned by a cubic fit to the log posterior.
+
+    The mixture follows the chain's draws. The cubic is fitted to the density's values at every
+    point tried, which say far more than the draws do. A poor fit costs time but not accuracy: the
+    Metropolis-Hastings test uses the true posterior.
+    """
+
+    def __init__(self, start: Gaussian) -> None:
+        self._tried: list[tuple[np.ndarray, np.ndarray]] = []
+        self._set_mixture([start], np.ones(1), start)
+
+    def __call__(
+        self, walkers: np.ndarray, generator: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """New points, and the log Hastings factors, as emcee's MHMove wants them."""
+        proposed = self.draw(len(walkers), generator)
+        before, after = self.log_density(np.concatenate([walkers, proposed])).reshape(2, -1)
+        return proposed, before - after
+
+    def draw(self, n: int, generator: np.random.RandomState) -> np.ndarray:
+        while len(self._stock) < n:
+            counts = generator.multinomial(_CANDIDATES, self._shares)
+            parts = zip(self._parts, counts, strict=True)
+            draws = [part.rvs(count, generator).reshape(count, -1) for part, count in parts if count]
+            points = generator.permutation(np.concatenate(draws))
+            passed = generator.exponential(size=len(points)) > -self._log_densities(points)[1]
+            self._stock = np.concatenate([self._stock, points[passed]])
+        drawn, self._stock = np.split(self._stock, [n])
+        return drawn
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """Up to a constant."""
+        return np.add(*self._log_densities(points))
+
+    def remember(self, points: np.ndarray, log_posterior: np.ndarray) -> None:
+        self._tried.append((points.copy(), log_posterior.copy()))
+
+    def fit(self, chain: np.ndarray, random: Random) -> None:
+        chain = chain[:: 1 + len(chain) // 20_000]
+        size = chain.shape[1]
+        whole = Gaussian(chain.mean(0), np.atleast_2d(np.cov(chain.T)) + 1e-12 * np.eye(size))
+        scale = np.linalg.cholesky(whole.covariance)
+        count = int(np.clip(len(np.unique(chain[:, 0])) // (3 * size**2 + 50), 1, 6))
+        mixture = GaussianMixture(count, reg_covar=0.02, tol=0.01, random_state=random.integer())
+        mixture.fit(np.linalg.solve(scale, (chain - whole.mean).T).T)
+        components = [
+            Gaussian(whole.mean + scale @ mean, 1.15 * scale @ covariance @ scale.T)
+            for mean, covariance in zip(mixture.means_, mixture.covariances_, strict=True)
+        ]
+        self._set_mixture(components, mixture.weights_, whole)
+        self._fit_filter()
+
+    def _set_mixture(self, components: list[Gaussian], shares: np.ndarray, whole: Gaussian) -> None:
+        self._parts = [multivariate_t(part.mean, part.covariance, df=20) for part in components]
+        self._parts.append(multivariate_t(whole.mean, 1.5 * whole.covariance, df=5))
+        self._shares = np.append(0.85 * shares / shares.sum(), 0.15)
+        self._centre = whole.mean
+        self._whiten = np.linalg.inv(np.linalg.cholesky(whole.covariance)).T
+        self._stock = np.empty((0, len(whole.mean)))
+        self._filter: np.ndarray | None = None
+
+    def _fit_filter(self) -> None:
+        points, values = (np.concatenate(part)[-_REMEMBERED:] for part in zip(*self._tried, strict=True))
+        self._tried = [(points, values)]
+        log_mixture = self._log_densities(points)[0]
+        log_weights = values - log_mixture
+        ceiling = np.quantile(log_weights, 0.99, method="lower")
+        # Where the weight is tiny, it is enough to know that much.
+        target = np.maximum(log_weights - ceiling, -2 * _FILTER_DEPTH)
+        self._cubic = PolynomialFeatures(3, include_bias=False).fit(points)
+        features = self._features(points, log_mixture)
+        ridge = Ridge(alpha=1.0).fit(features, target, sample_weight=np.exp(0.5 * target.clip(max=0)))
+        self._filter = np.append(ridge.coef_, ridge.intercept_)
+
+    def _features(self, points: np.ndarray, log_mixture: np.ndarray) -> np.ndarray:
+        white = (points - self._centre) @ self._whiten
+        return np.column_stack([self._cubic.transform(white), white**2 * white**2 / 4, log_mixture])
+
+    def _log_densities(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log of the mixture's density, and of the chance to pass the filter."""
+        densities = np.stack([part.logpdf(points) for part in self._parts], -1)
+        log_mixture = logsumexp(densities, axis=-1, b=self._shares)
+        if self._filter is None:
+            return log_mixture, np.zeros_like(log_mixture)
+        predicted = self._features(points, log_mixture) @ self._filter[:-1] + self._filter[-1]
+        return log_mixture, predicted.clip(-_FILTER_DEPTH, 0)

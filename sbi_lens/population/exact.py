@@ -1,0 +1,123 @@
+"""The exact likelihood of a catalogue, on grids that are only as fine and wide as needed."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns, concatenate, n_rows, take
+from sbi_lens.population.grid import Grid
+from sbi_lens.population.model import mass_trend, widen
+from sbi_lens.population.nodes import Nodes
+from sbi_lens.population.quadrature import lay_panels, windows_around
+
+# Level k resolves scatters above _COARSEST / _LEVEL_RATIO^k.
+_COARSEST, _LEVEL_RATIO = 0.13, 1.6
+_SHARE_RANGE = (-12.0, 8.0)
+_PROBES = 32
+_LEAST_SHARE = 1e-5
+
+
+class Scout:
+    """One coarse grid over all that the lenses could be, with errors and scatters blurred to fit.
+
+    It finds the neighbourhood of the answer, and tells the fine grids where to look.
+    """
+
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes, lenses = nodes, nodes.lenses
+        blurred = lenses | {
+            "log_mstar_err": lenses["log_mstar_err"].clamp(min=1.5 * _COARSEST),
+            "ratio_err": lenses["ratio_err"].maximum(4.5 * _COARSEST * lenses["asymmetry"]),
+        }
+        names = ("share_low", "share_high", "slope_low", "slope_high")
+        limits = zip(names, (*_SHARE_RANGE, *nodes.model.slope_range), strict=True)
+        windows = {name: torch.full_like(lenses["ring"], limit) for name, limit in limits}
+        scale = 1.5 * _COARSEST
+        self.panels = concatenate(lay_panels(nodes, blurred, windows, scale, scale))
+        self._grid = Grid(self.panels, blurred, nodes.model)
+
+    def __call__(self, hyper: Columns) -> Iterator[Tensor]:
+        for _, values in self._grid.log_likelihoods(widen(hyper, _COARSEST)):
+            yield values.sum(1)
+
+    def windows(self, hyper: Columns) -> Columns:
+        shares = self._grid.node_shares(widen(hyper, _COARSEST), "amax")
+        return windows_around(self.panels, shares > _LEAST_SHARE, n_rows(self.nodes.lenses))
+
+
+class ExactLikelihood:
+    """The log-likelihood for hyper-parameters in the region that the rows of `focus` span.
+
+    Each row of a call is evaluated on the coarsest grid that resolves its scatters, made finer by
+    `refinement` levels. Grids are built when first needed, each around the nodes that mattered on
+    the one before. Far outside the focus, the value is too low.
+    """
+
+    def __init__(self, scout: Scout, focus: Columns, least_scatter: float, refinement: int = 0) -> None:
+        self._nodes, self._refinement = scout.nodes, refinement
+        self._finest = max(0, math.ceil(math.log(_COARSEST / least_scatter, _LEVEL_RATIO)))
+        self._focus, self._focus_levels = focus, self.levels(focus)
+        self._windows = scout.windows(self._probes(0))
+        self._grids: list[Grid] = []
+
+    def __call__(self, hyper: Columns) -> Iterator[Tensor]:
+        for rows, _, values in self._pieces(hyper):
+            yield values.new_zeros(n_rows(hyper)).index_add(0, rows, values.sum(1))
+
+    def per_lens(self, hyper: Columns) -> Tensor:
+        """Log densities (hyper, lens) in kpc, the ratio, log M* and log R_e."""
+        ring = self._nodes.lenses["ring"]
+        table = ring.new_full((n_rows(hyper), len(ring)), -torch.inf, dtype=torch.float64)
+        for rows, lens, values in self._pieces(hyper):
+            table[rows[:, None], lens] = values
+        return table
+
+    def levels(self, hyper: Columns) -> Tensor:
+        """The grid that each row needs."""
+        needed = torch.log(_COARSEST / _scales(hyper).amin(0)) / math.log(_LEVEL_RATIO)
+        return needed.ceil().clamp(0, self._finest).long() + self._refinement
+
+    def _pieces(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        levels = self.levels(hyper)
+        for level in levels.unique().tolist():
+            while len(self._grids) <= level:
+                self._grids.append(self._next_grid())
+            rows = (levels == level).nonzero()[:, 0]
+            for lens, values in self._grids[level].log_likelihoods(take(hyper, rows)):
+                yield rows.to(lens.device), lens, values
+
+    def _next_grid(self) -> Grid:
+        level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
+        scale = _COARSEST / _LEVEL_RATIO**level
+        # Neither direction gets finer than anything in the focus needs.
+        needed = _scales(self._focus).amin(1) / _LEVEL_RATIO**self._refinement
+        mass_scale, slope_scale = needed.clamp(scale, max(scale, 1.5 * _COARSEST / _LEVEL_RATIO**self._refinement)).tolist()
+        probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
+        for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):
+            shares = Grid(panels, lenses, model).node_shares(probes, "amax")
+            matter = shares > _LEAST_SHARE / 10**self._refinement
+            kept.append(take(panels, matter.any(1)))
+            mattered.append(matter[matter.any(1)])
+        panels = concatenate(kept)
+        self._windows = windows_around(panels, torch.cat(mattered), n_rows(lenses))
+        return Grid(panels, lenses, model)
+
+    def _probes(self, level: int) -> Columns:
+        """Rows of the focus that will use this level or a finer one."""
+        finest_first = self._focus_levels.argsort(descending=True, stable=True)
+        users = finest_first[: max(_PROBES, int((self._focus_levels >= level).sum()))]
+        return take(self._focus, users[:: math.ceil(len(users) / _PROBES)])
+
+
+def _scales(hyper: Columns) -> Tensor:
+    """The narrowest features that each row gives the integrand, (2, rows): in dex, and in slope."""
+    sigma_dm, sigma_gamma = hyper["sigma_dm"], hyper["sigma_gamma"]
+    in_mass = [
+        mass_trend(hyper, "dm").abs().clamp(min=1) / sigma_dm,
+        mass_trend(hyper, "gamma").abs() / sigma_gamma,
+        torch.hypot(1 / hyper["sigma_mstar"], hyper["beta_reff"] / hyper["sigma_reff"]),
+    ]
+    in_slope = torch.maximum(1 / sigma_gamma, 0.7 / sigma_dm)
+    return 1 / torch.stack([torch.stack(in_mass).amax(0), in_slope]).detach()

@@ -1,0 +1,72 @@
+"""Samples the exact likelihood, and measures the error of its grids on the result."""
+
+import math
+
+import torch
+
+from sbi_lens.engine.columns import Columns, n_rows, take
+from sbi_lens.engine.laplace import Gaussian, laplace
+from sbi_lens.engine.mcmc import Sampling, sample
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.priors import Prior, bounds
+from sbi_lens.engine.progress import log
+from sbi_lens.engine.random import Random
+from sbi_lens.population.exact import ExactLikelihood, Scout
+from sbi_lens.population.model import SCATTERS, widen
+from sbi_lens.population.nodes import Nodes
+
+# An error in the log-likelihood that scatters by x over the posterior moves no mean by more than
+# about x sigma, and a typical one by far less.
+MAX_GRID_ERROR = 0.15
+_FOCUS_DRAWS, _INFLATION = 512, 1.5
+_BLUR = 0.04
+_CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
+
+
+def fit_exact(
+    scout: Scout, prior: Prior, sampling: Sampling, random: Random
+) -> tuple[Posterior, ExactLikelihood]:
+    """The posterior, and the likelihood that it was sampled from."""
+    log("Finding the mode")
+    approximation = laplace(scout, prior)
+    # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
+    focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
+    focus |= {name: focus[name] * random.uniform(_FOCUS_DRAWS) for name in ("sigma_dm", "sigma_gamma")}
+    sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scatter=1.3 * _BLUR)
+    approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
+    latent = approximation.draw(random, _FOCUS_DRAWS, _INFLATION)
+
+    for refinement in (0, 1, 2):
+        likelihood = focused(scout, prior, prior.from_normal(latent), refinement)
+        posterior = sample(likelihood, prior, approximation, sampling, random)
+        draws = prior.complete(posterior.thinned(_FOCUS_DRAWS))
+        error = _grid_error(scout, prior, likelihood, draws, refinement)
+        if error <= MAX_GRID_ERROR:
+            break
+        log(f"The grids are off by {error:.2f} in log-likelihood: rebuilding them around the draws")
+        latent = prior.to_normal(draws)
+        approximation = Gaussian(latent.mean(0).numpy(), latent.T.cov().reshape(latent.shape[1], -1).numpy())
+        latent = torch.lerp(latent.mean(0), latent, _INFLATION)
+    return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error}), likelihood
+
+
+def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
+    least_scatter = min(bounds(prior.variables[name])[0] for name in SCATTERS)
+    return ExactLikelihood(scout, focus, least_scatter, refinement)
+
+
+def _grid_error(
+    scout: Scout, prior: Prior, likelihood: ExactLikelihood, draws: Columns, refinement: int
+) -> float:
+    """How much the log-likelihood scatters, over the draws, about its value on finer grids.
+
+    It is measured on a part of the catalogue, at least a quarter, and scaled to the whole.
+    """
+    nodes = scout.nodes
+    total = n_rows(nodes.lenses)
+    part = slice(None, None, min(4, math.ceil(total / _CHECKED_LENSES)))
+    draws = take(draws, slice(None, None, n_rows(draws) // _CHECKED_DRAWS))
+    sample_scout = Scout(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
+    finer = focused(sample_scout, prior, draws, refinement + 1).per_lens(draws)
+    errors = (likelihood.per_lens(draws)[:, part] - finer).sum(1)
+    return float(errors.std()) * math.sqrt(total / finer.shape[1])

@@ -1,0 +1,167 @@
+"""The distribution of lenses given the hyper-parameters (Sonnenfeld & Cautun 2021, section 4.2).
+
+Logarithms of masses (Msun) and sizes (kpc) are to base 10. Functions broadcast, so the simulator
+calls them with one set of hyper-parameters for each lens, and the likelihoods with a grid.
+"""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns
+from sbi_lens.engine.priors import Prior, Uniform, Variable, bounds, normal_log_prob
+from sbi_lens.engine.settings import Settings
+from sbi_lens.physics import haloes
+
+ModelName = Literal["extended", "base"]
+Lensing = Literal["positions", "positions-unbounded", "einstein-radius", "half-separation"]
+
+TRENDS = ("beta_dm", "xi_dm", "beta_gamma", "xi_gamma")  # zero in the base model
+SCATTERS = ("sigma_dm", "sigma_gamma", "sigma_mstar", "sigma_reff")
+LIGHT = ("mu_mstar", "sigma_mstar", "mu_reff", "beta_reff", "sigma_reff")  # S in Eq. 22
+MIN_SCATTER = 0.005
+
+# A mean slope further than this many sigma outside its range acts as if it were that far. Slopes
+# then lie within an eighth of a sigma of the bound, and the normaliser stays in single precision.
+_MAX_OVERSHOOT = 8.0
+
+
+def _uniform(low: float, high: float) -> Uniform:
+    return Uniform(uniform=(low, high))
+
+
+class HyperPrior(Settings):
+    """The defaults are wide enough for real galaxies, and infer their masses and sizes too."""
+
+    mu_dm: Variable = _uniform(9.0, 12.5)
+    beta_dm: Variable = _uniform(-1.0, 3.0)
+    xi_dm: Variable = _uniform(-2.0, 2.0)
+    sigma_dm: Variable = _uniform(0.02, 0.6)
+    mu_gamma: Variable = _uniform(0.8, 1.8)
+    beta_gamma: Variable = _uniform(-1.0, 1.0)
+    xi_gamma: Variable = _uniform(-1.0, 1.0)
+    sigma_gamma: Variable = _uniform(0.02, 0.5)
+    log_alpha_sps: Variable = _uniform(-0.5, 0.6)
+    mu_mstar: Variable = _uniform(10.0, 12.3)
+    sigma_mstar: Variable = _uniform(0.05, 0.8)
+    mu_reff: Variable = _uniform(0.0, 1.7)
+    beta_reff: Variable = _uniform(-0.5, 2.0)
+    sigma_reff: Variable = _uniform(0.03, 0.5)
+
+    @model_validator(mode="after")
+    def _check_scatters(self) -> Self:
+        for name in SCATTERS:
+            if bounds(getattr(self, name))[0] < MIN_SCATTER:
+                raise ValueError(f"{name} must stay at or above {MIN_SCATTER}")
+        return self
+
+    def for_model(self, model: ModelName) -> Prior:
+        return Prior(dict(self) | (dict.fromkeys(TRENDS, 0.0) if model == "base" else {}))
+
+
+class Model(Settings):
+    """What a fit takes as known."""
+
+    pivot: float = Field(11.5, ge=9, le=13)  # log M* at which the scaling relations are quoted
+    scale_radius: float = Field(100.0, ge=10, le=1000)  # kpc
+    slope_range: tuple[float, float] = (0.8, 1.8)
+    min_magnification: float | None = Field(None, ge=0.01, le=20)  # of the second image, if known
+    h0: float = Field(70.0, ge=20, le=150)
+    omega_m: float = Field(0.3, ge=0.05, le=1)
+
+    @model_validator(mode="after")
+    def _check_slopes(self) -> Self:
+        if not haloes.SLOPES.low <= self.slope_range[0] < self.slope_range[1] <= 1.95:
+            raise ValueError("slope_range must be [low, high], between 0 and 1.95")
+        return self
+
+    def mean_log_size(self, hyper: Columns, log_msps: Tensor) -> Tensor:
+        """Eq. 15."""
+        return hyper["mu_reff"] + hyper["beta_reff"] * (log_msps - self.pivot)
+
+    def halo_means(
+        self, hyper: Columns, log_msps: Tensor, log_reff: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The mean log M_DM,5, and the mean slope before truncation (Eqs. 33 and 34)."""
+        mass, size = log_msps - self.pivot, log_reff - self.mean_log_size(hyper, log_msps)
+        return (
+            hyper["mu_dm"] + hyper["beta_dm"] * mass + hyper["xi_dm"] * size,
+            hyper["mu_gamma"] + hyper["beta_gamma"] * mass + hyper["xi_gamma"] * size,
+        )
+
+    def given_light(self, hyper: Columns, lenses: Columns) -> Columns:
+        """The population as each lens sees it, once its mass and size have been measured.
+
+        `mu_mstar` and `sigma_mstar` describe its true log M*. `mu_dm` and `mu_gamma` are the halo's
+        means there, and `trend_dm` and `trend_gamma` their derivatives in log M*. `log_light` is
+        the log density of the two measurements. All of it is Gaussian, and so exact.
+        """
+        mean, variance = hyper["mu_mstar"], hyper["sigma_mstar"] ** 2
+        size_excess = lenses["log_reff"] - self.mean_log_size(hyper, mean)
+        size_variance = hyper["sigma_reff"] ** 2 + hyper["beta_reff"] ** 2 * variance
+        mean = mean + hyper["beta_reff"] * variance / size_variance * size_excess
+        variance = variance * hyper["sigma_reff"] ** 2 / size_variance
+        mass_excess = lenses["log_mstar"] - mean
+        mass_variance = variance + lenses["log_mstar_err"] ** 2
+        gain = variance / mass_variance
+        mean = mean + gain * mass_excess
+        mu_dm, mu_gamma = self.halo_means(hyper, mean, lenses["log_reff"])
+        return {
+            "mu_mstar": mean + hyper["log_alpha_sps"],
+            "sigma_mstar": gain.sqrt() * lenses["log_mstar_err"],
+            "mu_dm": mu_dm,
+            "sigma_dm": hyper["sigma_dm"],
+            "mu_gamma": mu_gamma,
+            "sigma_gamma": hyper["sigma_gamma"],
+            "trend_dm": mass_trend(hyper, "dm"),
+            "trend_gamma": mass_trend(hyper, "gamma"),
+            "log_light": normal_log_prob(size_excess, 0.0, size_variance.sqrt())
+            + normal_log_prob(mass_excess, 0.0, mass_variance.sqrt()),
+        }
+
+
+class Slopes:
+    """The truncated Gaussian of halo slopes (Eq. 25)."""
+
+    def __init__(self, mean: Tensor, sigma: Tensor, limits: tuple[float, float]) -> None:
+        self._limits, reach = limits, _MAX_OVERSHOOT * sigma
+        self._centre, self._half_range = sum(limits) / 2, (limits[1] - limits[0]) / 2
+        self.mean, self.sigma = mean.clamp(limits[0] - reach, limits[1] + reach), sigma
+
+    def share_inside(self) -> Tensor:
+        """1 / A in Eq. 25."""
+        near, far = self._tails()
+        return near if far is None else near - far
+
+    def quantile(self, share: Tensor) -> Tensor:
+        """Counts from the limit that is far from the mean. Give it double precision."""
+        near, far = self._tails()
+        share = torch.lerp(torch.zeros_like(near) if far is None else far, near, share)
+        steps = torch.special.ndtri(share.clamp(1e-300, 1 - 1e-15))
+        steps = steps.where(self.mean > self._centre, -steps)
+        return (self.mean + self.sigma * steps).clamp(*self._limits)
+
+    def _tails(self) -> tuple[Tensor, Tensor | None]:
+        """The shares inside the nearer limit and beyond the other, if that is not negligible.
+
+        Written as tails, they do not cancel when the mean is outside the limits.
+        """
+        off_centre, scale = (self.mean - self._centre).abs(), 1 / (math.sqrt(2) * self.sigma)
+        edge = self._half_range * scale
+        near = (off_centre * scale).sub_(edge).erfc_().mul_(0.5)
+        if edge.min() > 3.3:
+            return near, None
+        return near, (off_centre * scale).add_(edge).clamp_(max=9).erfc_().mul_(0.5)
+
+
+def mass_trend(hyper: Columns, quantity: Literal["dm", "gamma"]) -> Tensor:
+    """The derivative of a halo mean in log M*, at a fixed size."""
+    return hyper[f"beta_{quantity}"] - hyper[f"xi_{quantity}"] * hyper["beta_reff"]
+
+
+def widen(hyper: Columns, floor: float) -> Columns:
+    """The hyper-parameters with every scatter raised smoothly to at least the floor."""
+    return hyper | {name: (hyper[name] ** 4 + floor**4) ** 0.25 for name in SCATTERS}
