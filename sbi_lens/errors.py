@@ -3,3 +3,9 @@
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the place, the cause and the remedy."""
+
+
+def some_of(items: list[str], most: int = 10, separator: str = ", ") -> str:
+    """A list for a message, cut short if it is long."""
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join(items[:most] + rest)

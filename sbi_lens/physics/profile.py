@@ -33,6 +33,11 @@ class Profile:
         log_mass, slope = self.interpolate(torch.log(radius / self.scale_radius))
         return log_mass.exp(), slope
 
+    def surface_density(self, radius: Tensor) -> Tensor:
+        """Of a projected profile, in Msun / kpc^2."""
+        mass, slope = self.at(radius)
+        return mass * slope / (2 * torch.pi * radius**2)
+
     def interpolate(self, log_radius: Tensor) -> tuple[Tensor, Tensor]:
         """ln M and its slope at ln(R / scale radius), by a cubic Hermite spline."""
         cell, t = LOG_RADII.locate(log_radius)

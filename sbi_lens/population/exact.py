@@ -76,7 +76,7 @@ class ExactLikelihood:
 
     def levels(self, hyper: Columns) -> Tensor:
         """The grid that each row needs."""
-        needed = torch.log(_COARSEST / _scales(hyper).amin(0)) / math.log(_LEVEL_RATIO)
+        needed = torch.log(_COARSEST / feature_scales(hyper).amin(0)) / math.log(_LEVEL_RATIO)
         return needed.ceil().clamp(0, self._finest).long() + self._refinement
 
     def _pieces(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -92,7 +92,7 @@ class ExactLikelihood:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
         # Neither direction gets finer than anything in the focus needs.
-        needed = _scales(self._focus).amin(1) / _LEVEL_RATIO**self._refinement
+        needed = feature_scales(self._focus).amin(1) / _LEVEL_RATIO**self._refinement
         mass_scale, slope_scale = needed.clamp(scale, max(scale, 1.5 * _COARSEST / _LEVEL_RATIO**self._refinement)).tolist()
         probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
         for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):
@@ -111,7 +111,7 @@ class ExactLikelihood:
         return take(self._focus, users[:: math.ceil(len(users) / _PROBES)])
 
 
-def _scales(hyper: Columns) -> Tensor:
+def feature_scales(hyper: Columns) -> Tensor:
     """The narrowest features that each row gives the integrand, (2, rows): in dex, and in slope."""
     sigma_dm, sigma_gamma = hyper["sigma_dm"], hyper["sigma_gamma"]
     in_mass = [

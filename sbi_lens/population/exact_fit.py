@@ -25,8 +25,7 @@ _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 def fit_exact(
     scout: Scout, prior: Prior, sampling: Sampling, random: Random
-) -> tuple[Posterior, ExactLikelihood]:
-    """The posterior, and the likelihood that it was sampled from."""
+) -> Posterior:
     log("Finding the mode")
     approximation = laplace(scout, prior)
     # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
@@ -47,7 +46,7 @@ def fit_exact(
         latent = prior.to_normal(draws)
         approximation = Gaussian(latent.mean(0).numpy(), latent.T.cov().reshape(latent.shape[1], -1).numpy())
         latent = torch.lerp(latent.mean(0), latent, _INFLATION)
-    return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error}), likelihood
+    return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
 
 
 def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:

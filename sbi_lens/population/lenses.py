@@ -21,7 +21,7 @@ def physical(catalogue: Columns, model: Model) -> Columns:
         catalogue["z_lens"], catalogue["z_source"], model.h0, model.omega_m
     )
     outer, inner = catalogue.get("theta_1", absent), catalogue.get("theta_2", absent).abs()
-    half_separation, ring = kpc * (outer + inner) / 2, kpc * catalogue.get("theta_e", absent)
+    images, ring = image_shape(kpc * outer, kpc * inner), kpc * catalogue.get("theta_e", absent)
     ratio = catalogue.get("radial_mag_ratio", absent).where(outer.isfinite(), absent)
     lenses = {
         "kpc_per_arcsec": kpc,
@@ -29,13 +29,18 @@ def physical(catalogue: Columns, model: Model) -> Columns:
         "log_reff": torch.log10(kpc * catalogue["r_eff"]),
         "log_mstar": catalogue["log_mstar"],
         "log_mstar_err": catalogue["log_mstar_err"],
-        "half_separation": half_separation,
-        "asymmetry": ((outer - inner) / (outer + inner)).clamp(min=_MIN_ASYMMETRY),
-        "ring": ring.where(ring.isfinite(), half_separation),
+        **images,
+        "ring": ring.where(ring.isfinite(), images["half_separation"]),
         "ratio": ratio,
         "ratio_err": catalogue.get("radial_mag_ratio_err", absent).where(ratio.isfinite(), absent),
     }
     return {name: values.float() for name, values in lenses.items()}
+
+
+def image_shape(outer: Tensor, inner: Tensor) -> Columns:
+    """Eqs. 35 and 10."""
+    asymmetry = ((outer - inner) / (outer + inner)).clamp(min=_MIN_ASYMMETRY)
+    return {"half_separation": (outer + inner) / 2, "asymmetry": asymmetry}
 
 
 def image_radii(lenses: Columns) -> Tensor:

@@ -1,0 +1,43 @@
+"""Starts the Dask cluster that work is spread over."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_LOOPBACK = "127.0.0.1"
+
+
+def available_cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return CPU_COUNT
+
+
+@contextmanager
+def local_cluster(workers: int) -> Iterator["Client"]:
+    """Single-threaded worker processes on this machine, listening on loopback only."""
+    import dask
+    from distributed import Client, LocalCluster
+
+    with (
+        tempfile.TemporaryDirectory(prefix="sbi-lens-") as scratch,
+        dask.config.set({"temporary-directory": scratch}),
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host=_LOOPBACK,
+            # Even without a dashboard there are HTTP servers, by default on every interface.
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=None,
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,
+            silence_logs=logging.ERROR,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

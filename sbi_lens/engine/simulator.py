@@ -1,0 +1,51 @@
+"""What the engine asks of a simulator, and how its rows get their random numbers."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from sbi_lens.engine.columns import Columns, concatenate, take
+from sbi_lens.engine.devices import CPU, one_thread
+from sbi_lens.engine.random import Random
+
+
+class Simulator(Protocol):
+    """Frozen settings, and a call that returns one batch. A row that failed holds NaN."""
+
+    @property
+    def purpose(self) -> str:
+        """Names the random stream, so that training and test sets differ under one seed."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def __call__(self, random: Random) -> Columns: ...
+
+    def model_dump(self, *, mode: str) -> dict[str, Any]:
+        """The settings, which are the provenance of every row."""
+
+
+def simulate_batches(
+    simulator: Simulator, seed: int, start: int, stop: int, device: torch.device = CPU
+) -> Iterator[Columns]:
+    """Rows start to stop of the simulator's endless sequence for this seed.
+
+    Each batch has a stream of its own, so a row is the same however the work is divided.
+    """
+    size = simulator.batch_size
+    for index in range(start // size, -(-stop // size)):
+        with one_thread():
+            batch = simulator(Random(seed, simulator.purpose, index, device))
+        yield take(batch, slice(max(start - index * size, 0), stop - index * size))
+
+
+def simulate_rows(
+    simulator: Simulator, seed: int, start: int, stop: int, device: torch.device = CPU
+) -> Columns:
+    return concatenate(simulate_batches(simulator, seed, start, stop, device))
+
+
+def failed(columns: Columns) -> torch.Tensor:
+    """Which rows hold a value that is not finite."""
+    return ~torch.stack(list(columns.values())).sum(0).isfinite()

@@ -1,0 +1,17 @@
+"""Settings for networks, apart from them so that reading a config does not import sbi."""
+
+from pydantic import Field
+
+from sbi_lens.engine.settings import Settings
+
+
+class Architecture(Settings):
+    width: int = Field(64, ge=8, le=2048)
+    depth: int = Field(3, ge=1, le=16)
+    components: int = Field(6, ge=1, le=64)
+
+
+class Schedule(Settings):
+    epochs: int = Field(4, ge=1)
+    batch_size: int = Field(2048, ge=16)
+    learning_rate: float = Field(0.01, gt=0)

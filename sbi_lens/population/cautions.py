@@ -1,0 +1,64 @@
+"""What a reader must be told before trusting a fit."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.priors import Prior
+from sbi_lens.errors import some_of
+from sbi_lens.population.checks import STATISTICS
+from sbi_lens.population.exact_fit import MAX_GRID_ERROR
+from sbi_lens.population.fit import OK, OUTLIER, PopulationFit
+
+
+def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
+    diagnostics, found = fit.posterior.diagnostics, []
+    if not diagnostics["converged"]:
+        found.append(
+            f"The chains did NOT converge in {diagnostics['likelihood_calls']:,} likelihood calls: "
+            f"{diagnostics['min_ess']:.0f} effective draws, R-hat {diagnostics['max_r_hat']:.2f}. "
+            "Raise max_calls under [sampling] in a config."
+        )
+    if diagnostics.get("grid_error", 0) > MAX_GRID_ERROR:
+        found.append(
+            f"The grids did NOT converge: their log-likelihood is off by {diagnostics['grid_error']:.2f}, "
+            "which may move a parameter by as many sigma."
+        )
+    by_status = defaultdict(list)
+    for name, status in zip(names, fit.statuses, strict=True):
+        if status.startswith(OUTLIER):
+            by_status["Outliers, kept in the fit, which they may distort"].append(name)
+        elif status != OK:
+            by_status[status.capitalize()].append(name)
+    found += [f"{status} ({len(group)} of {len(names)}): {some_of(group)}." for status, group in by_status.items()]
+    found += [
+        f"The model fails the predictive check on the {STATISTICS[name]}: "
+        f"{check.share_above:.1%} of predicted surveys exceed the observed value. "
+        "Its parameters may be biased."
+        for name, check in fit.checks.items()
+        if not check.passed
+    ]
+    return found + prior_limits(fit.posterior, prior)
+
+
+def prior_limits(posterior: Posterior, prior: Prior) -> list[str]:
+    """Names the parameters that the prior decides, wholly or on one side."""
+    unconstrained, against_edge = [], []
+    for name, distribution in prior.free.items():
+        shares = distribution.cdf(torch.from_numpy(posterior.draws[name])).numpy().ravel()
+        lower, upper = np.percentile(shares, [16, 84])
+        if upper - lower > 0.5:  # the prior itself gives 0.68
+            unconstrained.append(name)
+            continue
+        # A Gaussian 1.7 sigma from an edge has 3.5% of its draws within 0.3 sigma of it.
+        reach = 0.15 * (upper - lower)
+        for limit, distances in zip(distribution.bounds, (shares, 1 - shares), strict=True):
+            if np.mean(distances < reach) > 0.035:
+                against_edge.append(f"{name} (at {limit:g})")
+    messages = {
+        "The data barely constrain {}: the prior sets the range.": unconstrained,
+        "The posterior lies against the prior's edge for {}.": against_edge,
+    }
+    return [message.format(", ".join(names)) for message, names in messages.items() if names]

@@ -1,0 +1,126 @@
+"""What the network sees of a lens.
+
+A lens feels the hyper-parameters only through a few means and scatters at its own mass and size.
+The network is conditioned on those, so one network serves both models and any redshifts. Its
+targets are measured against the *typical lens*, which has those means, so little is left to learn.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from sbi_lens.engine.columns import Columns, in_batches, n_rows, take
+from sbi_lens.engine.priors import Prior
+from sbi_lens.engine.random import Random
+from sbi_lens.engine.simulator import failed
+from sbi_lens.physics.circular import CircularLens, radial_eigenvalue
+from sbi_lens.physics.haloes import APERTURE
+from sbi_lens.population.lenses import physical
+from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, with_stars
+from sbi_lens.population.model import Model
+from sbi_lens.population.nodes import LN10
+
+# Each context column, with its meaning for a user whose lens lies outside the range trained on.
+DESCRIPTIONS = {
+    "log_ring": "Einstein radius in kpc",
+    "log_ring_over_size": "Einstein radius over half-light radius",
+    "halo_share": "dark matter fraction",
+    "profile_slope": "total density slope",
+    "halo_slope": "halo slope",
+    "slope_overshoot": "mean halo slope",
+    "log_spread": "scatter in Einstein radius",
+    "mass_part": "stellar part of that scatter",
+    "sigma_dm": "scatter in halo mass",
+    "sigma_gamma": "scatter in halo slope",
+    "sigma_mstar": "stellar mass uncertainty",
+    "dm_trend": "trend of halo mass with stellar mass",
+    "gamma_trend": "trend of halo slope with stellar mass",
+}
+
+# Chained in this order, the first three are the density of both images and the ratio.
+CONTEXTS = {
+    "asymmetry": [*DESCRIPTIONS],
+    "separation": [*DESCRIPTIONS, "asymmetry"],
+    "ratio": [*DESCRIPTIONS, "asymmetry", "separation", "typical_ratio"],
+    "ring": [*DESCRIPTIONS],
+}
+ASYMMETRY_SCALE = 4.0  # brings that target's spread to about one
+RATIO_SCALE = 4.0
+
+
+def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
+    """Contexts and targets, row by row. `seen` comes from `Model.given_light`."""
+    low, high = model.slope_range
+    softness = 0.9 * seen["sigma_gamma"]
+    inside = softplus((seen["mu_gamma"] - low) / softness) - softplus((seen["mu_gamma"] - high) / softness)
+    slope = (low + softness * inside).clamp(low, high)  # close to the mean after truncation
+    halo = gnfw_halo(model, {"gamma_dm": slope, "log_mdm5": seen["mu_dm"]})
+    mass = with_stars(halo, {"log_reff": lenses["log_reff"], "log_mstar": seen["mu_mstar"]})
+    per_mass = 1 / (math.pi * lenses["sigma_crit"])
+
+    with torch.no_grad():
+        root = CircularLens(mass, lenses["sigma_crit"]).einstein_radius()
+    # A Newton step from the root changes no value, and gives the root its gradient.
+    enclosed, mass_slope = mass.at(root.nan_to_num(1.0))
+    log_ring = root.log() + torch.log(enclosed * per_mass / root.nan_to_num(1.0) ** 2) / (2 - mass_slope)
+    asymmetry = lenses["asymmetry"].nan_to_num(0.1)
+    radii = log_ring.exp() * torch.stack([torch.ones_like(root), 1 + asymmetry, 1 - asymmetry])
+    enclosed, mass_slope = mass.at(radii)
+    radial = radial_eigenvalue(enclosed * per_mass / radii**2, mass_slope)
+    typical_ratio = softplus(radial[2] / radial[1], beta=5)
+    share = halo.at(radii[0])[0] / enclosed[0]
+
+    # The scatter in log Einstein radius, to first order.
+    from_mass = (1 - share + share * seen["trend_dm"]) * seen["sigma_mstar"] * LN10
+    from_slope = share * seen["sigma_gamma"].clamp(max=0.3) * (log_ring - math.log(APERTURE))
+    scatter = (from_mass**2 + (share * seen["sigma_dm"] * LN10) ** 2 + from_slope**2 + 0.01**2).sqrt()
+    spread = scatter / radial[0]
+    return {
+        "log_ring": log_ring,
+        "log_ring_over_size": log_ring - LN10 * lenses["log_reff"],
+        "halo_share": share,
+        "profile_slope": radial[0],
+        "halo_slope": slope,
+        "slope_overshoot": torch.asinh((seen["mu_gamma"] - slope) / seen["sigma_gamma"]),
+        "log_spread": spread.log(),
+        "mass_part": from_mass / scatter,
+        "sigma_dm": seen["sigma_dm"],
+        "sigma_gamma": seen["sigma_gamma"],
+        "sigma_mstar": seen["sigma_mstar"],
+        "dm_trend": seen["trend_dm"] * seen["sigma_mstar"],
+        "gamma_trend": seen["trend_gamma"] * seen["sigma_mstar"],
+        "typical_ratio": torch.asinh((typical_ratio - 1) / asymmetry),
+        "asymmetry": ASYMMETRY_SCALE * (lenses["asymmetry"] - 0.4),
+        "separation": (lenses["half_separation"].log() - log_ring) / spread,
+        "ring": (lenses["ring"].log() - log_ring) / spread,
+        "ratio": in_ratio_units(lenses["ratio"] - typical_ratio, lenses),
+    }
+
+
+def in_ratio_units(change: Tensor, lenses: Columns) -> Tensor:
+    """A change of the magnification ratio, in the units of the network's target."""
+    return RATIO_SCALE * change / lenses["asymmetry"]
+
+
+def training_examples(simulator: PopulationSimulator, random: Random, mocks: Columns) -> Columns:
+    """Mocks as the network sees them, with fresh noise on the mass and none on the ratio.
+
+    The ratio's noise is added to the density when it is used, so any error is served.
+    """
+    mocks = {name: values.to(random.device) for name, values in mocks.items()}
+    noise = mocks["log_mstar_err"] * random.normal(n_rows(mocks))
+    mocks |= {
+        "log_mstar": mocks["true_log_mstar_sps"] + noise,
+        "radial_mag_ratio": mocks["true_radial_mag_ratio"],
+        "theta_e": mocks["true_theta_e"],
+    }
+    model = simulator.model
+
+    def convert(part: Columns) -> Columns:
+        lenses = physical(part, model)
+        return features(model, model.given_light(part, lenses), lenses)
+
+    examples = in_batches(convert, Prior(dict(simulator.hyper)).complete(mocks))
+    return take(examples, ~failed(examples))

@@ -1,0 +1,108 @@
+"""Each lens's posterior under the inferred population, and which lenses no population explains."""
+
+import torch
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns, concatenate, n_rows
+from sbi_lens.engine.posterior import PERCENTILES
+from sbi_lens.engine.priors import Prior, bounds
+from sbi_lens.population.exact import Scout, feature_scales
+from sbi_lens.population.grid import Grid
+from sbi_lens.population.model import Model
+from sbi_lens.population.nodes import LN10
+from sbi_lens.population.quadrature import PANEL_POINTS, PANEL_WEIGHTS, lay_panels
+
+MAX_TENSION = 6.0  # sigma: not reached by chance, even among 100,000 lenses
+_FINENESS = 0.7  # quantiles need closer nodes than integrals do
+_RATIO_SLACK = 0.03  # the scout's nodes stop short of the extreme ratios
+
+
+def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
+    """Lenses that no halo and no stellar mass in the model can produce, each with the reason."""
+    lenses, panels = scout.nodes.lenses, scout.panels
+    allowed = panels["log_weight"] > -1e29
+
+    def largest(values: Tensor) -> Tensor:
+        of_panel = values.where(allowed, -torch.inf).amax(1)
+        return torch.full_like(lenses["ring"], -torch.inf).scatter_reduce(0, panels["lens"], of_panel, "amax")
+
+    least_mstar = lenses["log_mstar"] + bounds(prior.variables["log_alpha_sps"])[0]
+    most_mstar = scout.nodes.max_mstar.log10()
+    beyond_ratio = torch.maximum(
+        lenses["ratio"] - largest(panels["ratio"]), -largest(-panels["ratio"]) - lenses["ratio"]
+    )
+    reasons = {
+        "its radial magnification ratio is beyond what any stars and halo give at these positions": (
+            beyond_ratio > MAX_TENSION * lenses["ratio_err"] + _RATIO_SLACK
+        ),
+        "its stellar mass is far above the total mass that its lensing allows": (
+            least_mstar - most_mstar > MAX_TENSION * lenses["log_mstar_err"]
+        ),
+        "no stars and halo give a detectable second image at these positions": (
+            largest(panels["log_weight"]).isinf()
+        ),
+    }
+    return {i: reason for reason, found in reasons.items() for i in found.nonzero()[:, 0].tolist()}
+
+
+def lens_posteriors(scout: Scout, draws: Columns) -> Columns:
+    """The median and half 68% interval (`_err`) of each lens's true masses and halo slope.
+
+    A lens's posterior given the hyper-parameters is averaged over their draws. `tension` says in
+    sigma how far the lens then lies from its own measurements and from the population.
+    """
+    nodes, lenses = scout.nodes, scout.nodes.lenses
+    mass_scale, slope_scale = (_FINENESS * feature_scales(draws).quantile(0.3, 1)).clamp(max=0.1).tolist()
+    parts = []
+    for panels in lay_panels(nodes, lenses, scout.windows(draws), mass_scale, slope_scale):
+        shares = Grid(panels, lenses, nodes.model).node_shares(draws, "sum") / n_rows(draws)
+        parts.append(_summarise(panels, shares))
+    found = concatenate(parts)
+    lens = found.pop("lens")
+    found = {k: torch.full_like(lenses["ring"], torch.nan).index_copy(0, lens, v) for k, v in found.items()}
+    tension = _tension(found, lenses, nodes.model, draws)
+    del found["ratio"]
+    return found | {"tension": tension}
+
+
+def _summarise(panels: Columns, shares: Tensor) -> Columns:
+    panel, node = (shares > 1e-6).nonzero().T
+    lens, owner = panels["lens"][panel].unique_consecutive(return_inverse=True)
+    shares, low, high = shares[panel, node], panels["low"][panel], panels["high"][panel]
+    halo_share = torch.lerp(low, high, low.new_tensor(PANEL_POINTS)[node]).sigmoid()
+    length = (high - low) * low.new_tensor(PANEL_WEIGHTS)[node] / LN10
+    cells = {
+        "log_mstar_true": (panels["log_mstar"][panel, node], length * halo_share),
+        "log_mdm5": (panels["log_mdm"][panel, node], length * (1 - halo_share)),
+        "gamma_dm": (panels["slope"][panel], panels["height"][panel]),
+    }
+
+    def total(values: Tensor) -> Tensor:
+        return values.new_zeros(*values.shape[:-1], len(lens)).index_add_(-1, owner, values * shares)
+
+    found = {"lens": lens, "ratio": total(panels["ratio"][panel, node])}
+    targets = shares.new_tensor(PERCENTILES)[:, None] / 100
+    for name, (centre, width) in cells.items():
+        # Each node's share is spread over its cell, so that quantiles fall between nodes.
+        mean = total(centre)
+        step = 1.5 * total((centre - mean[owner]) ** 2 + width**2 / 12).sqrt()
+        quantiles = mean.expand(3, -1)
+        for _ in range(11):
+            below = total(((quantiles[:, owner] - centre) / width.clamp(min=1e-9) + 0.5).clamp(0, 1))
+            quantiles, step = quantiles + step * (targets - below).sign(), step / 2
+        found |= {name: quantiles[1], f"{name}_err": (quantiles[2] - quantiles[0]) / 2}
+    return found
+
+
+def _tension(found: Columns, lenses: Columns, model: Model, draws: Columns) -> Tensor:
+    hyper = {name: values.median().to(lenses["ring"]) for name, values in draws.items()}
+    log_msps = found["log_mstar_true"] - hyper["log_alpha_sps"]
+    mean_mdm, mean_slope = model.halo_means(hyper, log_msps, lenses["log_reff"])
+    pulls = [
+        (log_msps - lenses["log_mstar"]) / lenses["log_mstar_err"],
+        (lenses["log_reff"] - model.mean_log_size(hyper, log_msps)) / hyper["sigma_reff"],
+        (found["log_mdm5"] - mean_mdm) / hyper["sigma_dm"],
+        (found["gamma_dm"] - mean_slope.clamp(*model.slope_range)) / hyper["sigma_gamma"],
+        ((found["ratio"] - lenses["ratio"]) / lenses["ratio_err"]).nan_to_num(0.0),
+    ]
+    return torch.stack(pulls).norm(dim=0)

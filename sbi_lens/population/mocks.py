@@ -1,0 +1,205 @@
+"""Mock lenses: with the contracted haloes of section 3, or the gNFW haloes of section 4."""
+
+from functools import partial
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns, in_batches, n_rows
+from sbi_lens.engine.priors import Prior, Variable, bounds, draw
+from sbi_lens.engine.random import Random
+from sbi_lens.engine.settings import Settings
+from sbi_lens.physics import haloes
+from sbi_lens.physics.circular import CircularLens
+from sbi_lens.physics.distances import lensing_scales, r200
+from sbi_lens.physics.profile import Profile
+from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.population.lenses import image_shape
+from sbi_lens.population.model import HyperPrior, Model, Slopes
+
+_MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
+
+
+class Observing(Settings):
+    """Each is a number, or a distribution that every lens draws from."""
+
+    z_lens: Variable = 0.4
+    z_source: Variable = 1.5  # drawn from the part that lies behind the lens
+    log_mstar_err: Variable = 0.15
+    radial_mag_ratio_err: Variable = 0.05
+    min_magnification: float = Field(1.0, ge=0.01, le=20)  # of the second image
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        least = {"z_lens": _MIN_Z_LENS, "log_mstar_err": _MIN_ERROR, "radial_mag_ratio_err": _MIN_ERROR}
+        for name, limit in least.items():
+            if bounds(getattr(self, name))[1] < limit:
+                raise ValueError(f"{name} must reach at least {limit}")
+        if bounds(self.z_source)[1] < bounds(self.z_lens)[1] + _MIN_Z_GAP:
+            raise ValueError(f"z_source must reach at least {_MIN_Z_GAP} beyond every z_lens")
+        return self
+
+
+class Contraction(Settings):
+    """The NFW haloes that the stars contract (Eqs. 16 and 18)."""
+
+    mu_m200: float = 13.0
+    beta_m200: float = 1.5
+    sigma_m200: float = Field(0.2, ge=0)
+    concentration: float = Field(5.0, ge=1, le=30)
+
+
+class PopulationSimulator(Settings):
+    """Hyper-parameters that are numbers give one population. Others are drawn for each lens."""
+
+    batch_size: ClassVar[int] = 2**15
+
+    purpose: Literal["survey", "training"]
+    model: Model
+    hyper: HyperPrior
+    observing: Observing
+    contraction: Contraction | None = None  # None for gNFW haloes
+
+    def __call__(self, random: Random) -> Columns:
+        n, model, observing = self.batch_size, self.model, self.observing
+        prior = Prior(dict(self.hyper))
+        hyper = prior.sample(random, n)
+        z_lens = draw(observing.z_lens, random, n, above=_MIN_Z_LENS)
+        z_source = draw(observing.z_source, random, n, above=z_lens + _MIN_Z_GAP)
+        mass_err = draw(observing.log_mstar_err, random, n, above=_MIN_ERROR)
+        ratio_err = draw(observing.radial_mag_ratio_err, random, n, above=_MIN_ERROR)
+        kpc, sigma_crit = lensing_scales(z_lens, z_source, model.h0, model.omega_m)
+
+        log_msps, log_reff = draw_light(model, hyper, random)
+        galaxies = {
+            "log_mstar": log_msps + hyper["log_alpha_sps"],
+            "log_reff": log_reff,
+            "sigma_crit": sigma_crit,
+            "source": draw_sources(random, n),
+        }
+        if relation := self.contraction:
+            log_m200 = relation.mu_m200 + relation.beta_m200 * (log_msps - model.pivot)
+            halo = {"log_m200": log_m200 + relation.sigma_m200 * random.normal(n)}
+            galaxies["z_lens"] = z_lens
+        else:
+            halo = draw_gnfw(model, hyper, log_msps, log_reff, random)
+        lensed = in_batches(self._lens, galaxies | halo)
+        truth = halo | {
+            "log_mstar": galaxies["log_mstar"],
+            "log_mstar_sps": log_msps,
+            "log_mdm5": lensed["log_mdm5"],
+            "radial_mag_ratio": lensed["ratio"],
+            **{name: lensed[name] / kpc for name in ("theta_e", "beta", "beta_max")},
+        }
+        return {
+            "z_lens": z_lens,
+            "z_source": z_source,
+            "theta_1": lensed["outer"] / kpc,
+            "theta_2": -lensed["inner"] / kpc,
+            "radial_mag_ratio": lensed["ratio"] + ratio_err * random.normal(n),
+            "radial_mag_ratio_err": ratio_err,
+            "log_mstar": log_msps + mass_err * random.normal(n),
+            "log_mstar_err": mass_err,
+            "r_eff": exp10(log_reff) / kpc,
+            **{f"true_{name}": values for name, values in truth.items()},
+            **{name: hyper[name] for name in prior.free},
+        }
+
+    def _lens(self, galaxies: Columns) -> Columns:
+        if self.contraction:
+            halo = contracted_halo(self.model, self.contraction, galaxies)
+        else:
+            halo = gnfw_halo(self.model, galaxies)
+        lensed = lens_sources(halo, galaxies, self.observing.min_magnification)
+        return lensed | {"log_mdm5": haloes.aperture_mass(halo).log10()}
+
+
+def exp10(x: Tensor) -> Tensor:
+    return torch.exp(x * 2.302585092994046)
+
+
+def draw_light(model: Model, hyper: Columns, random: Random) -> tuple[Tensor, Tensor]:
+    """log M*(sps) and log R_e (Eqs. 14 and 15)."""
+    mass_pull, size_pull = random.normal(2, n_rows(hyper))
+    log_msps = hyper["mu_mstar"] + hyper["sigma_mstar"] * mass_pull
+    return log_msps, model.mean_log_size(hyper, log_msps) + hyper["sigma_reff"] * size_pull
+
+
+def draw_gnfw(
+    model: Model, hyper: Columns, log_msps: Tensor, log_reff: Tensor, random: Random
+) -> Columns:
+    """`log_mdm5` and `gamma_dm` (Eqs. 24 and 25)."""
+    mean_mdm, mean_slope = model.halo_means(hyper, log_msps, log_reff)
+    slopes = Slopes(mean_slope.double(), hyper["sigma_gamma"].double(), model.slope_range)
+    return {
+        "log_mdm5": mean_mdm + hyper["sigma_dm"] * random.normal(len(log_msps)),
+        "gamma_dm": slopes.quantile(random.uniform(len(log_msps))).float(),
+    }
+
+
+def draw_sources(random: Random, n: int) -> Tensor:
+    """beta / beta_max, uniform in a disc (Eq. 26)."""
+    return (1 - random.uniform(n)).sqrt().float()
+
+
+def gnfw_halo(model: Model, galaxies: Columns) -> Profile:
+    halo = haloes.gnfw(galaxies["gamma_dm"], torch.full_like(galaxies["gamma_dm"], model.scale_radius))
+    return halo * (exp10(galaxies["log_mdm5"]) / haloes.aperture_mass(halo))
+
+
+def contracted_halo(model: Model, contraction: Contraction, galaxies: Columns) -> Profile:
+    m200, mstar, r_eff = (exp10(galaxies[name]) for name in ("log_m200", "log_mstar", "log_reff"))
+    radius = r200(m200, galaxies["z_lens"], model.h0, model.omega_m)
+    return haloes.contracted(m200, radius, contraction.concentration, mstar, r_eff)
+
+
+def with_stars(halo: Profile, galaxies: Columns) -> Profile:
+    stars = de_vaucouleurs(exp10(galaxies["log_reff"]), halo.scale_radius)
+    return halo + stars * exp10(galaxies["log_mstar"])
+
+
+def lens_sources(halo: Profile, galaxies: Columns, min_magnification: float) -> Columns:
+    """Images and source offsets in kpc. All are NaN for a galaxy too diffuse to be a lens."""
+    lens = CircularLens(with_stars(halo, galaxies), galaxies["sigma_crit"])
+    ring, selection = lens.einstein_radius(), lens.selection(min_magnification)
+    beta_max = selection.beta_max.where(ring.isfinite(), torch.nan)
+    beta = galaxies["source"] * beta_max
+    outer, inner = lens.images(beta, ring, selection)
+    magnifications = lens.radial_magnification(torch.stack([outer, inner]))
+    return {
+        "theta_e": ring,
+        "beta": beta,
+        "beta_max": beta_max,
+        "outer": outer,
+        "inner": inner,
+        "ratio": magnifications[0] / magnifications[1],
+    }
+
+
+def replicate(
+    model: Model, hyper: Columns, lenses: Columns, random: Random, min_magnification: float | None
+) -> Columns:
+    """The lenses, each observed again with a new true mass, halo and source from its row of hyper.
+
+    Each keeps its measured mass, size, redshifts and errors. With no selection it keeps its
+    asymmetry too, and its ratio is not simulated.
+    """
+    n, seen = n_rows(lenses), model.given_light(hyper, lenses)
+    log_mstar = seen["mu_mstar"] + seen["sigma_mstar"] * random.normal(n)
+    halo = draw_gnfw(model, hyper, log_mstar - hyper["log_alpha_sps"], lenses["log_reff"], random)
+    galaxies = lenses | halo | {"log_mstar": log_mstar, "source": draw_sources(random, n)}
+    new = in_batches(partial(_observe, model, min_magnification), galaxies)
+    new["ratio"] = new["ratio"] + lenses["ratio_err"] * random.normal(n)
+    return lenses | {name: values.where(lenses[name].isfinite(), torch.nan) for name, values in new.items()}
+
+
+def _observe(model: Model, min_magnification: float | None, galaxies: Columns) -> Columns:
+    halo = gnfw_halo(model, galaxies)
+    if min_magnification is None:
+        lens = CircularLens(with_stars(halo, galaxies), galaxies["sigma_crit"])
+        ring, separation = lens.einstein_radius(), lens.half_separation(galaxies["asymmetry"])
+        return {"ring": ring, "half_separation": separation, "ratio": torch.nan * ring}
+    lensed = lens_sources(halo, galaxies, min_magnification)
+    return image_shape(lensed["outer"], lensed["inner"]) | {"ring": lensed["theta_e"], "ratio": lensed["ratio"]}
