@@ -1,3 +1,43 @@
 """Simulation-based inference for strong gravitational lenses."""
 
-__version__ = "0.1.0"
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sbi_lens.version import VERSION
+
+if TYPE_CHECKING:
+    from sbi_lens.errors import InputError
+    from sbi_lens.workflows.config import Config, load_config
+    from sbi_lens.workflows.fit_population import fit_population
+    from sbi_lens.workflows.info import info
+    from sbi_lens.workflows.results import load_result
+    from sbi_lens.workflows.run import run
+    from sbi_lens.workflows.simulate import simulate
+    from sbi_lens.workflows.train import train
+
+__version__ = VERSION
+__all__ = [
+    "Config",
+    "InputError",
+    "fit_population",
+    "info",
+    "load_config",
+    "load_result",
+    "run",
+    "simulate",
+    "train",
+]
+
+_HOMES = {
+    "InputError": "errors",
+    "Config": "workflows.config",
+    "load_config": "workflows.config",
+    "load_result": "workflows.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the command's --help does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"sbi_lens.{_HOMES.get(name, f'workflows.{name}')}"), name)

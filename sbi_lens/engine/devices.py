@@ -20,10 +20,12 @@ def resolve_device(name: str) -> torch.device:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Threads split vectors at different places, which changes the last bit of some results."""
+def torch_threads(count: int | None) -> Iterator[None]:
+    """Runs torch on this many threads; with None, on as many as it would choose."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    if count is not None and count < 1:
+        raise InputError(f"The number of workers must be at least 1, not {count}.")
+    torch.set_num_threads(count or threads)
     try:
         yield
     finally:

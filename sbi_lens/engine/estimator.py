@@ -43,7 +43,9 @@ class Estimator(nn.Module):
         self._probes = take(examples, slice(_PROBE_ROWS))
         self.densities = nn.ModuleDict(
             {
-                target: _mixture(examples[target][:, None], self._context(target, examples), architecture)
+                target: _mixture(
+                    examples[target][:, None], self._context(target, examples), architecture
+                )
                 for target in contexts
             }
         )
@@ -52,12 +54,15 @@ class Estimator(nn.Module):
         """For each row, minus the log density summed over targets."""
         return -torch.stack([self.log_prob(target, columns) for target in self.contexts]).sum(0)
 
-    def log_prob(self, target: str, columns: Columns, noise: Tensor | None = None) -> Tensor:
-        """The log density of a target, once Gaussian noise of this sigma has been added to it."""
+    def log_prob(self, target: str, columns: Columns) -> Tensor:
+        """The log density of a target. A column `TARGET_err` is Gaussian noise that it holds.
+
+        The network describes the target without that noise, so it serves errors of any size.
+        """
         density: Any = self.densities[target]
         mixture = density.get_uncorrected_mog(self._context(target, columns))
         variance = 1 / mixture.precisions[..., 0, 0]
-        if noise is not None:
+        if (noise := columns.get(f"{target}_err")) is not None:
             variance = variance + noise[:, None] ** 2
         parts = normal_log_prob(columns[target][:, None], mixture.means[..., 0], variance.sqrt())
         return (parts + mixture.logits.log_softmax(-1)).logsumexp(-1)
@@ -83,7 +88,9 @@ class Estimator(nn.Module):
                 record = json.loads((file.metadata() or {}).get("sbi_lens", "{}"))
                 tensors = {name: file.get_tensor(name) for name in list(file.keys())}
         except (SafetensorError, OSError) as error:
-            raise InputError(f"{path} is not an estimator made by sbi-lens train: {error}") from None
+            raise InputError(
+                f"{path} is not an estimator made by sbi-lens train: {error}"
+            ) from None
         check_header(record, "estimator", path)
         probes = {name: tensors.pop(f"probe.{name}") for name in record["ranges"]}
         expected = tensors.pop("probe_loss")
@@ -98,7 +105,9 @@ class Estimator(nn.Module):
         return torch.stack([columns[name] for name in self.contexts[target]], -1)
 
 
-def _mixture(target: Tensor, context: Tensor, architecture: Architecture) -> MixtureDensityEstimator:
+def _mixture(
+    target: Tensor, context: Tensor, architecture: Architecture
+) -> MixtureDensityEstimator:
     # Smooth activations, because a population fit depends on the density's gradient.
     width, layers = architecture.width, list[nn.Module]()
     for inputs in [context.shape[1]] + [width] * (architecture.depth - 1):

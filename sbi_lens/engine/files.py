@@ -38,7 +38,9 @@ def read_json(path: Path) -> Any:
 def check_writable(path: Path, overwrite: bool) -> None:
     """Refuses, before any work, a file that could not be written or should not be."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder, where a file is to be written. Choose another --out.")
+        raise InputError(
+            f"{path} is a folder, where a file is to be written. Choose another --out."
+        )
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another --out, or replace it with --overwrite.")
     parent = next(folder for folder in path.absolute().parents if folder.exists())

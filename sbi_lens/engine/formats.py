@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from sbi_lens import __version__
 from sbi_lens.errors import InputError
+from sbi_lens.version import VERSION
 
 Kind = Literal["store", "estimator", "result", "run"]
 _VERSIONS: dict[Kind, int] = {"store": 1, "estimator": 1, "result": 1, "run": 1}
 
 
 def header(kind: Kind) -> dict[str, Any]:
-    return {"kind": kind, "format_version": _VERSIONS[kind], "sbi_lens_version": __version__}
+    return {"kind": kind, "format_version": _VERSIONS[kind], "sbi_lens_version": VERSION}
 
 
 def check_header(record: dict[str, Any], kind: Kind, path: Path) -> None:

@@ -57,8 +57,8 @@ def sample(
         while True:
             state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
             chain = sampler.get_chain(discard=int(_WARM_UP_SHARE * sampler.iteration))
-            values = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
-            draws = {name: values[name].numpy() for name in prior.free}
+            columns = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
+            draws = {name: columns[name].numpy() for name in prior.free}
             summary = Posterior(draws).summary.values()
             ess, r_hat = min(s["ess"] for s in summary), max(s["r_hat"] for s in summary)
             show(ess)

@@ -138,7 +138,9 @@ def draw(variable: Variable, random: Random, n: int, above: Tensor | float | Non
         return torch.full((n,), variable, device=random.device)
     share = random.uniform(n)
     if above is not None:
-        share = torch.lerp(variable.cdf(torch.as_tensor(above).to(share)), share.new_ones(()), share)
+        share = torch.lerp(
+            variable.cdf(torch.as_tensor(above).to(share)), share.new_ones(()), share
+        )
     return variable.quantile(share).float()
 
 

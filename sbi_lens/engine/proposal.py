@@ -25,6 +25,7 @@ class Proposal:
 
     def __init__(self, start: Gaussian) -> None:
         self._tried: list[tuple[np.ndarray, np.ndarray]] = []
+        self._stock: np.ndarray  # points drawn in advance
         self._set_mixture([start], np.ones(1), start)
 
     def __call__(
@@ -39,7 +40,9 @@ class Proposal:
         while len(self._stock) < n:
             counts = generator.multinomial(_CANDIDATES, self._shares)
             parts = zip(self._parts, counts, strict=True)
-            draws = [part.rvs(count, generator).reshape(count, -1) for part, count in parts if count]
+            draws = [
+                part.rvs(count, generator).reshape(count, -1) for part, count in parts if count
+            ]
             points = generator.permutation(np.concatenate(draws))
             passed = generator.exponential(size=len(points)) > -self._log_densities(points)[1]
             self._stock = np.concatenate([self._stock, points[passed]])
@@ -78,7 +81,9 @@ class Proposal:
         self._filter: np.ndarray | None = None
 
     def _fit_filter(self) -> None:
-        points, values = (np.concatenate(part)[-_REMEMBERED:] for part in zip(*self._tried, strict=True))
+        points, values = (
+            np.concatenate(part)[-_REMEMBERED:] for part in zip(*self._tried, strict=True)
+        )
         self._tried = [(points, values)]
         log_mixture = self._log_densities(points)[0]
         log_weights = values - log_mixture
@@ -87,7 +92,9 @@ class Proposal:
         target = np.maximum(log_weights - ceiling, -2 * _FILTER_DEPTH)
         self._cubic = PolynomialFeatures(3, include_bias=False).fit(points)
         features = self._features(points, log_mixture)
-        ridge = Ridge(alpha=1.0).fit(features, target, sample_weight=np.exp(0.5 * target.clip(max=0)))
+        ridge = Ridge(alpha=1.0).fit(
+            features, target, sample_weight=np.exp(0.5 * target.clip(max=0))
+        )
         self._filter = np.append(ridge.coef_, ridge.intercept_)
 
     def _features(self, points: np.ndarray, log_mixture: np.ndarray) -> np.ndarray:

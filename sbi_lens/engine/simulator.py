@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from sbi_lens.engine.columns import Columns, concatenate, take
-from sbi_lens.engine.devices import CPU, one_thread
+from sbi_lens.engine.devices import CPU, torch_threads
 from sbi_lens.engine.random import Random
 
 
@@ -35,7 +35,8 @@ def simulate_batches(
     """
     size = simulator.batch_size
     for index in range(start // size, -(-stop // size)):
-        with one_thread():
+        # Threads split vectors at different places, which changes the last bit of some results.
+        with torch_threads(1):
             batch = simulator(Random(seed, simulator.purpose, index, device))
         yield take(batch, slice(max(start - index * size, 0), stop - index * size))
 

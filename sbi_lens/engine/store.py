@@ -86,9 +86,7 @@ class Store:
         group = zarr.open_group(self.path, mode=mode)
         return {name: group[name] for name in self.attributes["columns"]}
 
-    def _write_block(
-        self, simulator: Simulator, device: torch.device, block: int
-    ) -> Receipt:
+    def _write_block(self, simulator: Simulator, device: torch.device, block: int) -> Receipt:
         rows = self._rows(block)
         columns = simulate_rows(simulator, self.attributes["seed"], rows.start, rows.stop, device)
         arrays = {name: columns[name].cpu().numpy() for name in self.attributes["columns"]}
@@ -151,7 +149,9 @@ def fill_store(
     return Store.open(path)
 
 
-def _create(simulator: Simulator, path: Path, settings: dict[str, Any], device: torch.device) -> Store:
+def _create(
+    simulator: Simulator, path: Path, settings: dict[str, Any], device: torch.device
+) -> Store:
     names = list(simulate_rows(simulator, settings["seed"], 0, 1, device))
     n_rows, chunk = settings["n_rows"], simulator.batch_size
     # Enough blocks to keep workers busy, and few enough to keep the number of files down.
@@ -185,5 +185,5 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     checksum = 0
     for values in arrays.values():
         # NaN has many bit patterns, and Zarr does not keep them in a chunk that is all NaN.
-        checksum = zlib.crc32(np.where(np.isnan(values), np.float32(np.nan), values), checksum)
+        checksum = zlib.crc32(np.where(np.isnan(values), np.float32(np.nan), values).data, checksum)
     return checksum

@@ -30,13 +30,17 @@ def train_estimator(
     def batches() -> Iterator[Columns]:
         for index in range(schedule.epochs):
             for block in epoch(index):
-                yield from split(take(block, random.permutation(n_rows(block))), schedule.batch_size)
+                yield from split(
+                    take(block, random.permutation(n_rows(block))), schedule.batch_size
+                )
 
     with progress_bar("Training", total) as show:
         for batch in batches():
             seen += n_rows(batch)
             warm_up, decay = 50 * seen / total, 1.5 * (1 - seen / total)
-            optimiser.param_groups[0]["lr"] = schedule.learning_rate * max(min(warm_up, decay, 1), 0)
+            optimiser.param_groups[0]["lr"] = schedule.learning_rate * max(
+                min(warm_up, decay, 1), 0
+            )
             optimiser.zero_grad()
             (estimator.loss(batch).sum() / schedule.batch_size).backward()
             torch.nn.utils.clip_grad_norm_(estimator.parameters(), 2.0, foreach=True)
@@ -44,5 +48,8 @@ def train_estimator(
             show(seen)
         show(total)
     estimator.requires_grad_(False)
-    estimator.provenance = {"examples_seen": seen, "held_out_loss": float(estimator.loss(held_out).mean())}
+    estimator.provenance = {
+        "examples_seen": seen,
+        "held_out_loss": float(estimator.loss(held_out).mean()),
+    }
     return estimator

@@ -12,6 +12,6 @@ class Architecture(Settings):
 
 
 class Schedule(Settings):
-    epochs: int = Field(4, ge=1)
-    batch_size: int = Field(2048, ge=16)
-    learning_rate: float = Field(0.01, gt=0)
+    epochs: int = Field(3, ge=1)
+    batch_size: int = Field(1024, ge=16)
+    learning_rate: float = Field(0.02, gt=0)

@@ -83,7 +83,7 @@ class CircularLens:
         return Selection(self._offset(edge), self._to_kpc(edge), at_caustic)
 
     def images(self, beta: Tensor, ring: Tensor, selection: Selection) -> tuple[Tensor, Tensor]:
-        """The outer and inner image of a source at beta < beta_max. `ring` is the Einstein radius."""
+        """The outer and inner image of a source at beta < beta_max, given the Einstein radius."""
         start = self._from_kpc(ring)
         offsets = (self._mean - 1) * self._nodes.exp() + (beta / self._unit)[:, None]
         node = self._outermost(offsets)

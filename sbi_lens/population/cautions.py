@@ -23,7 +23,8 @@ def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
         )
     if diagnostics.get("grid_error", 0) > MAX_GRID_ERROR:
         found.append(
-            f"The grids did NOT converge: their log-likelihood is off by {diagnostics['grid_error']:.2f}, "
+            "The grids did NOT converge: their log-likelihood is off by "
+            f"{diagnostics['grid_error']:.2f}, "
             "which may move a parameter by as many sigma."
         )
     by_status = defaultdict(list)
@@ -32,7 +33,10 @@ def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
             by_status["Outliers, kept in the fit, which they may distort"].append(name)
         elif status != OK:
             by_status[status.capitalize()].append(name)
-    found += [f"{status} ({len(group)} of {len(names)}): {some_of(group)}." for status, group in by_status.items()]
+    found += [
+        f"{status} ({len(group)} of {len(names)}): {some_of(group)}."
+        for status, group in by_status.items()
+    ]
     found += [
         f"The model fails the predictive check on the {STATISTICS[name]}: "
         f"{check.share_above:.1%} of predicted surveys exceed the observed value. "

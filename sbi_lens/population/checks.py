@@ -39,7 +39,12 @@ class Check:
 
 
 def predictive_checks(
-    lenses: Columns, model: Model, lensing: Lensing, prior: Prior, posterior: Posterior, random: Random
+    lenses: Columns,
+    model: Model,
+    lensing: Lensing,
+    prior: Prior,
+    posterior: Posterior,
+    random: Random,
 ) -> dict[str, Check]:
     """Compares the catalogue with surveys of its size and redshifts, drawn from the posterior.
 
@@ -57,11 +62,15 @@ def predictive_checks(
     surveys = []
     draws = prior.complete(posterior.thinned(_SURVEYS))
     for part in split(draws, max(1, batch_rows(random.device) // n)):
-        hyper = {name: values.to(lenses["ring"]).repeat_interleave(n) for name, values in part.items()}
+        hyper = {
+            name: values.to(lenses["ring"]).repeat_interleave(n) for name, values in part.items()
+        }
         galaxies = {name: values.repeat(n_rows(part)) for name, values in lenses.items()}
         if not any(name in prior.free for name in LIGHT):
             log_msps, galaxies["log_reff"] = draw_light(model, hyper, random)
-            galaxies["log_mstar"] = log_msps + galaxies["log_mstar_err"] * random.normal(len(log_msps))
+            galaxies["log_mstar"] = log_msps + galaxies["log_mstar_err"] * random.normal(
+                len(log_msps)
+            )
         mocks = replicate(model, hyper, galaxies, random, selection)
         surveys.append(_statistics({k: v.view(-1, n) for k, v in mocks.items()}, uses_ring))
     predicted, observed = concatenate(surveys), _statistics(lenses, uses_ring)
@@ -81,7 +90,9 @@ def _statistics(lenses: Columns, uses_ring: Tensor) -> Columns:
         return (values - values.mean(-1, keepdim=True)) / values.std(-1, correction=0, keepdim=True)
 
     correlations = {
-        f"{name}_correlation": torch.mean(standardise(radius) * standardise(lenses[column].double()), -1)
+        f"{name}_correlation": torch.mean(
+            standardise(radius) * standardise(lenses[column].double()), -1
+        )
         for name, column in (("mass", "log_mstar"), ("size", "log_reff"))
     }
     return {"mean": radius.mean(-1), "scatter": radius.std(-1), **correlations}

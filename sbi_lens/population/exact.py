@@ -14,8 +14,8 @@ from sbi_lens.population.quadrature import lay_panels, windows_around
 
 # Level k resolves scatters above _COARSEST / _LEVEL_RATIO^k.
 _COARSEST, _LEVEL_RATIO = 0.13, 1.6
+_SCOUT_SCALE = 1.5 * _COARSEST
 _SHARE_RANGE = (-12.0, 8.0)
-_PROBES = 32
 _LEAST_SHARE = 1e-5
 
 
@@ -28,14 +28,13 @@ class Scout:
     def __init__(self, nodes: Nodes) -> None:
         self.nodes, lenses = nodes, nodes.lenses
         blurred = lenses | {
-            "log_mstar_err": lenses["log_mstar_err"].clamp(min=1.5 * _COARSEST),
-            "ratio_err": lenses["ratio_err"].maximum(4.5 * _COARSEST * lenses["asymmetry"]),
+            "log_mstar_err": lenses["log_mstar_err"].clamp(min=_SCOUT_SCALE),
+            "ratio_err": lenses["ratio_err"].maximum(3 * _SCOUT_SCALE * lenses["asymmetry"]),
         }
         names = ("share_low", "share_high", "slope_low", "slope_high")
         limits = zip(names, (*_SHARE_RANGE, *nodes.model.slope_range), strict=True)
         windows = {name: torch.full_like(lenses["ring"], limit) for name, limit in limits}
-        scale = 1.5 * _COARSEST
-        self.panels = concatenate(lay_panels(nodes, blurred, windows, scale, scale))
+        self.panels = concatenate(lay_panels(nodes, blurred, windows, _SCOUT_SCALE, _SCOUT_SCALE))
         self._grid = Grid(self.panels, blurred, nodes.model)
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -52,13 +51,17 @@ class ExactLikelihood:
 
     Each row of a call is evaluated on the coarsest grid that resolves its scatters, made finer by
     `refinement` levels. Grids are built when first needed, each around the nodes that mattered on
-    the one before. Far outside the focus, the value is too low.
+    the one before, and none resolves less than `least_scale`. Far outside the focus, the value is
+    too low.
     """
 
-    def __init__(self, scout: Scout, focus: Columns, least_scatter: float, refinement: int = 0) -> None:
+    def __init__(
+        self, scout: Scout, focus: Columns, least_scale: float, refinement: int = 0
+    ) -> None:
         self._nodes, self._refinement = scout.nodes, refinement
-        self._finest = max(0, math.ceil(math.log(_COARSEST / least_scatter, _LEVEL_RATIO)))
-        self._focus, self._focus_levels = focus, self.levels(focus)
+        self._focus, self._needed = focus, feature_scales(focus).amin(1)
+        self._least_scale = max(least_scale, float(self._needed.min()))
+        self._focus_levels = self._levels(focus)
         self._windows = scout.windows(self._probes(0))
         self._grids: list[Grid] = []
 
@@ -74,13 +77,14 @@ class ExactLikelihood:
             table[rows[:, None], lens] = values
         return table
 
-    def levels(self, hyper: Columns) -> Tensor:
+    def _levels(self, hyper: Columns) -> Tensor:
         """The grid that each row needs."""
-        needed = torch.log(_COARSEST / feature_scales(hyper).amin(0)) / math.log(_LEVEL_RATIO)
-        return needed.ceil().clamp(0, self._finest).long() + self._refinement
+        scale = feature_scales(hyper).amin(0).clamp(self._least_scale).clamp(max=_COARSEST)
+        levels = torch.log(_COARSEST / scale) / math.log(_LEVEL_RATIO)
+        return levels.ceil().long() + self._refinement
 
     def _pieces(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        levels = self.levels(hyper)
+        levels = self._levels(hyper)
         for level in levels.unique().tolist():
             while len(self._grids) <= level:
                 self._grids.append(self._next_grid())
@@ -92,8 +96,8 @@ class ExactLikelihood:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
         # Neither direction gets finer than anything in the focus needs.
-        needed = feature_scales(self._focus).amin(1) / _LEVEL_RATIO**self._refinement
-        mass_scale, slope_scale = needed.clamp(scale, max(scale, 1.5 * _COARSEST / _LEVEL_RATIO**self._refinement)).tolist()
+        needed = self._needed.clamp(max=_SCOUT_SCALE) / _LEVEL_RATIO**self._refinement
+        mass_scale, slope_scale = needed.clamp(min=scale).tolist()
         probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
         for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):
             shares = Grid(panels, lenses, model).node_shares(probes, "amax")
@@ -106,9 +110,11 @@ class ExactLikelihood:
 
     def _probes(self, level: int) -> Columns:
         """Rows of the focus that will use this level or a finer one."""
+        # Few lenses give a broad posterior, which takes more rows to span.
+        count = min(max(24_000 // n_rows(self._nodes.lenses), 32), 256)
         finest_first = self._focus_levels.argsort(descending=True, stable=True)
-        users = finest_first[: max(_PROBES, int((self._focus_levels >= level).sum()))]
-        return take(self._focus, users[:: math.ceil(len(users) / _PROBES)])
+        users = finest_first[: max(count, int((self._focus_levels >= level).sum()))]
+        return take(self._focus, users[:: math.ceil(len(users) / count)])
 
 
 def feature_scales(hyper: Columns) -> Tensor:

@@ -23,15 +23,15 @@ _BLUR = 0.04
 _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
-def fit_exact(
-    scout: Scout, prior: Prior, sampling: Sampling, random: Random
-) -> Posterior:
+def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) -> Posterior:
     log("Finding the mode")
     approximation = laplace(scout, prior)
     # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
     focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
-    focus |= {name: focus[name] * random.uniform(_FOCUS_DRAWS) for name in ("sigma_dm", "sigma_gamma")}
-    sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scatter=1.3 * _BLUR)
+    focus |= {
+        name: focus[name] * random.uniform(_FOCUS_DRAWS) for name in ("sigma_dm", "sigma_gamma")
+    }
+    sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scale=1.3 * _BLUR)
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
     latent = approximation.draw(random, _FOCUS_DRAWS, _INFLATION)
 
@@ -44,14 +44,17 @@ def fit_exact(
             break
         log(f"The grids are off by {error:.2f} in log-likelihood: rebuilding them around the draws")
         latent = prior.to_normal(draws)
-        approximation = Gaussian(latent.mean(0).numpy(), latent.T.cov().reshape(latent.shape[1], -1).numpy())
+        approximation = Gaussian(
+            latent.mean(0).numpy(), latent.T.cov().reshape(latent.shape[1], -1).numpy()
+        )
         latent = torch.lerp(latent.mean(0), latent, _INFLATION)
     return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
 
 
 def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
     least_scatter = min(bounds(prior.variables[name])[0] for name in SCATTERS)
-    return ExactLikelihood(scout, focus, least_scatter, refinement)
+    # A steep trend with stellar mass narrows a scatter, as the grid sees it.
+    return ExactLikelihood(scout, focus, least_scatter / 2, refinement)
 
 
 def _grid_error(

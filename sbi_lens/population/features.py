@@ -46,15 +46,16 @@ CONTEXTS = {
     "ratio": [*DESCRIPTIONS, "asymmetry", "separation", "typical_ratio"],
     "ring": [*DESCRIPTIONS],
 }
-ASYMMETRY_SCALE = 4.0  # brings that target's spread to about one
-RATIO_SCALE = 4.0
+_SCALE = 4.0  # brings the spreads of the asymmetry and the ratio to about one
 
 
 def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
     """Contexts and targets, row by row. `seen` comes from `Model.given_light`."""
     low, high = model.slope_range
     softness = 0.9 * seen["sigma_gamma"]
-    inside = softplus((seen["mu_gamma"] - low) / softness) - softplus((seen["mu_gamma"] - high) / softness)
+    inside = softplus((seen["mu_gamma"] - low) / softness) - softplus(
+        (seen["mu_gamma"] - high) / softness
+    )
     slope = (low + softness * inside).clamp(low, high)  # close to the mean after truncation
     halo = gnfw_halo(model, {"gamma_dm": slope, "log_mdm5": seen["mu_dm"]})
     mass = with_stars(halo, {"log_reff": lenses["log_reff"], "log_mstar": seen["mu_mstar"]})
@@ -64,8 +65,10 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         root = CircularLens(mass, lenses["sigma_crit"]).einstein_radius()
     # A Newton step from the root changes no value, and gives the root its gradient.
     enclosed, mass_slope = mass.at(root.nan_to_num(1.0))
-    log_ring = root.log() + torch.log(enclosed * per_mass / root.nan_to_num(1.0) ** 2) / (2 - mass_slope)
-    asymmetry = lenses["asymmetry"].nan_to_num(0.1)
+    log_ring = root.log() + torch.log(enclosed * per_mass / root.nan_to_num(1.0) ** 2) / (
+        2 - mass_slope
+    )
+    asymmetry = lenses["asymmetry"]
     radii = log_ring.exp() * torch.stack([torch.ones_like(root), 1 + asymmetry, 1 - asymmetry])
     enclosed, mass_slope = mass.at(radii)
     radial = radial_eigenvalue(enclosed * per_mass / radii**2, mass_slope)
@@ -75,7 +78,9 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
     # The scatter in log Einstein radius, to first order.
     from_mass = (1 - share + share * seen["trend_dm"]) * seen["sigma_mstar"] * LN10
     from_slope = share * seen["sigma_gamma"].clamp(max=0.3) * (log_ring - math.log(APERTURE))
-    scatter = (from_mass**2 + (share * seen["sigma_dm"] * LN10) ** 2 + from_slope**2 + 0.01**2).sqrt()
+    scatter = (
+        from_mass**2 + (share * seen["sigma_dm"] * LN10) ** 2 + from_slope**2 + 0.01**2
+    ).sqrt()
     spread = scatter / radial[0]
     return {
         "log_ring": log_ring,
@@ -86,34 +91,33 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         "slope_overshoot": torch.asinh((seen["mu_gamma"] - slope) / seen["sigma_gamma"]),
         "log_spread": spread.log(),
         "mass_part": from_mass / scatter,
-        "sigma_dm": seen["sigma_dm"],
-        "sigma_gamma": seen["sigma_gamma"],
+        "sigma_dm": _even(seen["sigma_dm"]),
+        "sigma_gamma": _even(seen["sigma_gamma"]),
         "sigma_mstar": seen["sigma_mstar"],
         "dm_trend": seen["trend_dm"] * seen["sigma_mstar"],
         "gamma_trend": seen["trend_gamma"] * seen["sigma_mstar"],
         "typical_ratio": torch.asinh((typical_ratio - 1) / asymmetry),
-        "asymmetry": ASYMMETRY_SCALE * (lenses["asymmetry"] - 0.4),
+        "asymmetry": _SCALE * (asymmetry - 0.4),
         "separation": (lenses["half_separation"].log() - log_ring) / spread,
         "ring": (lenses["ring"].log() - log_ring) / spread,
-        "ratio": in_ratio_units(lenses["ratio"] - typical_ratio, lenses),
+        "ratio": _SCALE * (lenses["ratio"] - typical_ratio) / asymmetry,
+        "ratio_err": _SCALE * lenses["ratio_err"] / asymmetry,
     }
 
 
-def in_ratio_units(change: Tensor, lenses: Columns) -> Tensor:
-    """A change of the magnification ratio, in the units of the network's target."""
-    return RATIO_SCALE * change / lenses["asymmetry"]
+def _even(sigma: Tensor) -> Tensor:
+    """A scatter as the data feel it: through its square while it is small."""
+    return torch.log1p((sigma / 0.1) ** 2)
 
 
 def training_examples(simulator: PopulationSimulator, random: Random, mocks: Columns) -> Columns:
-    """Mocks as the network sees them, with fresh noise on the mass and none on the ratio.
-
-    The ratio's noise is added to the density when it is used, so any error is served.
-    """
+    """Mocks as the network sees them, with fresh noise, and without those that are no lenses."""
     mocks = {name: values.to(random.device) for name, values in mocks.items()}
-    noise = mocks["log_mstar_err"] * random.normal(n_rows(mocks))
+    mass_pull, ratio_pull = random.normal(2, n_rows(mocks))
     mocks |= {
-        "log_mstar": mocks["true_log_mstar_sps"] + noise,
-        "radial_mag_ratio": mocks["true_radial_mag_ratio"],
+        "log_mstar": mocks["true_log_mstar_sps"] + mocks["log_mstar_err"] * mass_pull,
+        "radial_mag_ratio": mocks["true_radial_mag_ratio"]
+        + mocks["radial_mag_ratio_err"] * ratio_pull,
         "theta_e": mocks["true_theta_e"],
     }
     model = simulator.model

@@ -49,7 +49,9 @@ def fit_lenses(
     log(f"Solving {len(names):,} lenses")
     scout = Scout(Nodes(lenses, model, lensing))
     reasons = impossible_lenses(scout, prior)
-    reasons |= dict.fromkeys(lenses["ring"].isnan().nonzero()[:, 0].tolist(), "this mock is no lens")
+    reasons |= dict.fromkeys(
+        lenses["ring"].isnan().nonzero()[:, 0].tolist(), "this mock is no lens"
+    )
     if len(reasons) == len(names):
         raise InputError(
             f"The model can produce none of the lenses. For {names[0]}, {reasons[0]}. "
@@ -66,13 +68,17 @@ def fit_lenses(
     else:
         from sbi_lens.population.neural import fit_neural
 
-        posterior = fit_neural(estimator, [names[i] for i in used], scout.nodes, prior, sampling, random)
+        posterior = fit_neural(
+            estimator, [names[i] for i in used], scout.nodes, prior, sampling, random
+        )
 
     log("Finding each lens's posterior, and checking the fit")
     found = lens_posteriors(scout, prior.complete(posterior.thinned(_LENS_DRAWS)))
     for row, tension in zip(used, found["tension"].tolist(), strict=True):
         if tension > MAX_TENSION:
-            statuses[row] = f"{OUTLIER}: kept in the fit, but {tension:.1f} sigma from the population"
+            statuses[row] = (
+                f"{OUTLIER}: kept in the fit, but {tension:.1f} sigma from the population"
+            )
     table = {name: torch.full((len(names),), torch.nan) for name in found}
     for name, values in found.items():
         table[name][used] = values.cpu()

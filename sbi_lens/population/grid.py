@@ -32,16 +32,22 @@ class Grid:
             panel = (starts[lens, None] + place).where(~padding, starts[lens, None])
             group = take(values, panel)
             group["log_weight"][padding] = -1e30
-            self._groups.append({k: nodes.flatten(1) for k, nodes in group.items()} | {"panel": panel})
+            self._groups.append(
+                {k: nodes.flatten(1) for k, nodes in group.items()} | {"panel": panel}
+            )
         self._order = order
         self._light = {k: lenses[k][:, None] for k in ("log_reff", "log_mstar", "log_mstar_err")}
 
     def log_likelihoods(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor]]:
         """Parts of the catalogue: which lenses, and their log-likelihoods (hyper, lens)."""
         for lens, groups, seen in self._parts(hyper):
-            pieces = [(v.sum(2, keepdim=True), peak) for _, v, peak in self._integrands(groups, seen)]
+            pieces = [
+                (v.sum(2, keepdim=True), peak) for _, v, peak in self._integrands(groups, seen)
+            ]
             sums, peaks = (torch.cat(piece, 1) for piece in zip(*pieces, strict=True))
-            sigmas = (2 * math.pi) ** 1.5 * seen["sigma_mstar"] * seen["sigma_dm"] * seen["sigma_gamma"]
+            sigmas = (
+                (2 * math.pi) ** 1.5 * seen["sigma_mstar"] * seen["sigma_dm"] * seen["sigma_gamma"]
+            )
             yield lens, (peaks.double() + (seen["log_light"] + sums.log() - sigmas.log()))[..., 0]
 
     def node_shares(self, hyper: Columns, reduce: str) -> Tensor:
@@ -63,7 +69,9 @@ class Grid:
             start += len(lens)
             yield lens, groups, self._model.given_light(hyper, take(self._light, lens))
 
-    def _integrands(self, groups: list[Columns], seen: Columns) -> Iterator[tuple[Columns, Tensor, Tensor]]:
+    def _integrands(
+        self, groups: list[Columns], seen: Columns
+    ) -> Iterator[tuple[Columns, Tensor, Tensor]]:
         """In pieces that fit a cache: nodes, the integrand over its peak, and the peak's log."""
         budget = 32 * batch_rows(self._like.device) // n_rows(seen)
         factors = {name: -0.5 / seen[f"sigma_{name}"] ** 2 for name in ("mstar", "dm", "gamma")}
@@ -80,4 +88,4 @@ class Grid:
             exponent.addcmul_((nodes["slope"] - slopes.mean).square_(), factors["gamma"])
             peak = exponent.detach().amax(2, keepdim=True)
             # The clamp keeps exp out of its slow path for underflow.
-            yield nodes, exponent.sub_(peak).clamp_(min=-80).exp_() / slopes.share_inside(), peak
+            yield nodes, exponent.sub_(peak).clamp_(min=-60).exp_() / slopes.share_inside(), peak

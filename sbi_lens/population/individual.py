@@ -24,7 +24,9 @@ def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
 
     def largest(values: Tensor) -> Tensor:
         of_panel = values.where(allowed, -torch.inf).amax(1)
-        return torch.full_like(lenses["ring"], -torch.inf).scatter_reduce(0, panels["lens"], of_panel, "amax")
+        return torch.full_like(lenses["ring"], -torch.inf).scatter_reduce(
+            0, panels["lens"], of_panel, "amax"
+        )
 
     least_mstar = lenses["log_mstar"] + bounds(prior.variables["log_alpha_sps"])[0]
     most_mstar = scout.nodes.max_mstar.log10()
@@ -32,7 +34,7 @@ def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
         lenses["ratio"] - largest(panels["ratio"]), -largest(-panels["ratio"]) - lenses["ratio"]
     )
     reasons = {
-        "its radial magnification ratio is beyond what any stars and halo give at these positions": (
+        "its radial magnification ratio is beyond what any stars and halo give": (
             beyond_ratio > MAX_TENSION * lenses["ratio_err"] + _RATIO_SLACK
         ),
         "its stellar mass is far above the total mass that its lensing allows": (
@@ -52,14 +54,19 @@ def lens_posteriors(scout: Scout, draws: Columns) -> Columns:
     sigma how far the lens then lies from its own measurements and from the population.
     """
     nodes, lenses = scout.nodes, scout.nodes.lenses
-    mass_scale, slope_scale = (_FINENESS * feature_scales(draws).quantile(0.3, 1)).clamp(max=0.1).tolist()
+    mass_scale, slope_scale = (
+        (_FINENESS * feature_scales(draws).quantile(0.3, 1)).clamp(max=0.1).tolist()
+    )
     parts = []
     for panels in lay_panels(nodes, lenses, scout.windows(draws), mass_scale, slope_scale):
         shares = Grid(panels, lenses, nodes.model).node_shares(draws, "sum") / n_rows(draws)
         parts.append(_summarise(panels, shares))
     found = concatenate(parts)
     lens = found.pop("lens")
-    found = {k: torch.full_like(lenses["ring"], torch.nan).index_copy(0, lens, v) for k, v in found.items()}
+    found = {
+        k: torch.full_like(lenses["ring"], torch.nan).index_copy(0, lens, v)
+        for k, v in found.items()
+    }
     tension = _tension(found, lenses, nodes.model, draws)
     del found["ratio"]
     return found | {"tension": tension}
@@ -78,7 +85,9 @@ def _summarise(panels: Columns, shares: Tensor) -> Columns:
     }
 
     def total(values: Tensor) -> Tensor:
-        return values.new_zeros(*values.shape[:-1], len(lens)).index_add_(-1, owner, values * shares)
+        return values.new_zeros(*values.shape[:-1], len(lens)).index_add_(
+            -1, owner, values * shares
+        )
 
     found = {"lens": lens, "ratio": total(panels["ratio"][panel, node])}
     targets = shares.new_tensor(PERCENTILES)[:, None] / 100
@@ -88,7 +97,9 @@ def _summarise(panels: Columns, shares: Tensor) -> Columns:
         step = 1.5 * total((centre - mean[owner]) ** 2 + width**2 / 12).sqrt()
         quantiles = mean.expand(3, -1)
         for _ in range(11):
-            below = total(((quantiles[:, owner] - centre) / width.clamp(min=1e-9) + 0.5).clamp(0, 1))
+            below = total(
+                ((quantiles[:, owner] - centre) / width.clamp(min=1e-9) + 0.5).clamp(0, 1)
+            )
             quantiles, step = quantiles + step * (targets - below).sign(), step / 2
         found |= {name: quantiles[1], f"{name}_err": (quantiles[2] - quantiles[0]) / 2}
     return found

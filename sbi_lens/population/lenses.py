@@ -45,5 +45,7 @@ def image_shape(outer: Tensor, inner: Tensor) -> Columns:
 
 def image_radii(lenses: Columns) -> Tensor:
     """The outer and inner image, (2, n); both at the Einstein radius for a lens with only that."""
-    radii = lenses["half_separation"] * torch.stack([1 + lenses["asymmetry"], 1 - lenses["asymmetry"]])
+    radii = lenses["half_separation"] * torch.stack(
+        [1 + lenses["asymmetry"], 1 - lenses["asymmetry"]]
+    )
     return radii.where(radii.isfinite(), lenses["ring"])

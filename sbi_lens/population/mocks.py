@@ -33,7 +33,11 @@ class Observing(Settings):
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
-        least = {"z_lens": _MIN_Z_LENS, "log_mstar_err": _MIN_ERROR, "radial_mag_ratio_err": _MIN_ERROR}
+        least = {
+            "z_lens": _MIN_Z_LENS,
+            "log_mstar_err": _MIN_ERROR,
+            "radial_mag_ratio_err": _MIN_ERROR,
+        }
         for name, limit in least.items():
             if bounds(getattr(self, name))[1] < limit:
                 raise ValueError(f"{name} must reach at least {limit}")
@@ -145,7 +149,9 @@ def draw_sources(random: Random, n: int) -> Tensor:
 
 
 def gnfw_halo(model: Model, galaxies: Columns) -> Profile:
-    halo = haloes.gnfw(galaxies["gamma_dm"], torch.full_like(galaxies["gamma_dm"], model.scale_radius))
+    halo = haloes.gnfw(
+        galaxies["gamma_dm"], torch.full_like(galaxies["gamma_dm"], model.scale_radius)
+    )
     return halo * (exp10(galaxies["log_mdm5"]) / haloes.aperture_mass(halo))
 
 
@@ -192,7 +198,9 @@ def replicate(
     galaxies = lenses | halo | {"log_mstar": log_mstar, "source": draw_sources(random, n)}
     new = in_batches(partial(_observe, model, min_magnification), galaxies)
     new["ratio"] = new["ratio"] + lenses["ratio_err"] * random.normal(n)
-    return lenses | {name: values.where(lenses[name].isfinite(), torch.nan) for name, values in new.items()}
+    return lenses | {
+        name: values.where(lenses[name].isfinite(), torch.nan) for name, values in new.items()
+    }
 
 
 def _observe(model: Model, min_magnification: float | None, galaxies: Columns) -> Columns:
@@ -202,4 +210,7 @@ def _observe(model: Model, min_magnification: float | None, galaxies: Columns) -
         ring, separation = lens.einstein_radius(), lens.half_separation(galaxies["asymmetry"])
         return {"ring": ring, "half_separation": separation, "ratio": torch.nan * ring}
     lensed = lens_sources(halo, galaxies, min_magnification)
-    return image_shape(lensed["outer"], lensed["inner"]) | {"ring": lensed["theta_e"], "ratio": lensed["ratio"]}
+    return image_shape(lensed["outer"], lensed["inner"]) | {
+        "ring": lensed["theta_e"],
+        "ratio": lensed["ratio"],
+    }

@@ -154,7 +154,7 @@ class Slopes:
         near = (off_centre * scale).sub_(edge).erfc_().mul_(0.5)
         if edge.min() > 3.3:
             return near, None
-        return near, (off_centre * scale).add_(edge).clamp_(max=9).erfc_().mul_(0.5)
+        return near, (off_centre * scale).add_(edge).clamp_(max=7).erfc_().mul_(0.5)
 
 
 def mass_trend(hyper: Columns, quantity: Literal["dm", "gamma"]) -> Tensor:

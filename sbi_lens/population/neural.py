@@ -15,7 +15,7 @@ from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
 from sbi_lens.engine.simulator import failed
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.population.features import CONTEXTS, DESCRIPTIONS, features, in_ratio_units
+from sbi_lens.population.features import CONTEXTS, DESCRIPTIONS, features
 from sbi_lens.population.mocks import PopulationSimulator, replicate
 from sbi_lens.population.model import Lensing, Model
 from sbi_lens.population.nodes import Nodes
@@ -28,8 +28,15 @@ _RANGE_DRAWS = 50
 class NeuralLikelihood:
     """The log-likelihood of a catalogue, less a tilt that removes the network's mean error."""
 
-    def __init__(self, estimator: Estimator, lenses: Columns, model: Model, lensing: Lensing) -> None:
-        self._estimator, self._lenses, self._model, self._lensing = estimator, lenses, model, lensing
+    def __init__(
+        self, estimator: Estimator, lenses: Columns, model: Model, lensing: Lensing
+    ) -> None:
+        self._estimator, self._lenses, self._model, self._lensing = (
+            estimator,
+            lenses,
+            model,
+            lensing,
+        )
         self._tilt: Columns = {}
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -38,7 +45,9 @@ class NeuralLikelihood:
             values = seen["log_light"] + self._log_lensing(seen, rows)
             yield values.view(n_rows(hyper), -1).double().sum(1)
         if self._tilt:
-            yield -torch.stack([slope * hyper[k].to(slope) for k, slope in self._tilt.items()]).sum(0)
+            yield -torch.stack([slope * hyper[k].to(slope) for k, slope in self._tilt.items()]).sum(
+                0
+            )
 
     def correct(self, hyper: Columns, random: Random) -> None:
         """Subtract the network's mean gradient over mocks of this catalogue, drawn at one row.
@@ -53,7 +62,9 @@ class NeuralLikelihood:
         for lenses in self._parts(_REPLICAS):
             copies = {name: values.repeat(_REPLICAS) for name, values in lenses.items()}
             each = {name: value.detach().expand(n_rows(copies)) for name, value in point.items()}
-            mocks = replicate(self._model, each, copies, random, trained_on.observing.min_magnification)
+            mocks = replicate(
+                self._model, each, copies, random, trained_on.observing.min_magnification
+            )
             mocks = take(mocks, ~failed({"ring": mocks["ring"]}))
             log_density = self._log_lensing(*self._pairs(point, mocks)).sum() / _REPLICAS
             total += torch.cat(torch.autograd.grad(log_density, list(point.values())))
@@ -61,7 +72,7 @@ class NeuralLikelihood:
 
     def outside_training(self, hyper: Columns) -> dict[int, str]:
         """Lenses that are beyond the range trained on for most of these rows, and in what way."""
-        found, start = {}, 0
+        found, start = dict[int, str](), 0
         for lenses in self._parts(n_rows(hyper)):
             columns = features(self._model, *self._pairs(hyper, lenses))
             for name, description in reversed(DESCRIPTIONS.items()):
@@ -101,25 +112,35 @@ class NeuralLikelihood:
         total = -columns["log_spread"]  # the Jacobian of the separation or the ring
         for target, rows in used.items():
             if rows.any():
-                noise = in_ratio_units(lenses["ratio_err"], lenses) if target == "ratio" else None
-                total = total + self._estimator.log_prob(target, columns, noise).where(rows, 0.0)
+                total = total + self._estimator.log_prob(target, columns).where(rows, 0.0)
         return total
 
 
 def fit_neural(
-    estimator: Estimator, names: list[str], nodes: Nodes, prior: Prior, sampling: Sampling, random: Random
+    estimator: Estimator,
+    names: list[str],
+    nodes: Nodes,
+    prior: Prior,
+    sampling: Sampling,
+    random: Random,
 ) -> Posterior:
     """The posterior; or a refusal, where it would rest on extrapolation."""
-    likelihood = NeuralLikelihood(estimator.to(random.device), nodes.lenses, nodes.model, nodes.lensing)
+    likelihood = NeuralLikelihood(
+        estimator.to(random.device), nodes.lenses, nodes.model, nodes.lensing
+    )
     log("Finding the mode")
     approximation = laplace(likelihood, prior)
     likelihood.correct(prior.from_normal(torch.from_numpy(approximation.mean[None])), random)
     approximation = laplace(likelihood, prior, approximation)
-    if outside := likelihood.outside_training(prior.from_normal(approximation.draw(random, _RANGE_DRAWS))):
+    if outside := likelihood.outside_training(
+        prior.from_normal(approximation.draw(random, _RANGE_DRAWS))
+    ):
         lenses = some_of([f"{names[row]} ({what})" for row, what in outside.items()])
         raise InputError(
-            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the range that the "
-            f"estimator was trained on: {lenses}. Use --method exact, or train an estimator that covers them."
+            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the "
+            "range that the "
+            f"estimator was trained on: {lenses}. Use --method exact, or train an estimator "
+            "that covers them."
         )
     return sample(likelihood, prior, approximation, sampling, random)
 
@@ -127,11 +148,18 @@ def fit_neural(
 def check_estimator(estimator: Estimator, model: Model, lensing: Lensing) -> None:
     """Refuses an estimator that was trained for another model."""
     if lensing == "positions-unbounded":
-        raise InputError("Sources with no bound cannot be simulated: positions-unbounded needs --method exact.")
+        raise InputError(
+            "Sources with no bound cannot be simulated: positions-unbounded needs --method exact."
+        )
     if estimator.contexts != CONTEXTS:
-        raise InputError("The estimator is not a population likelihood. Make one with sbi-lens train.")
+        raise InputError(
+            "The estimator is not a population likelihood. Make one with sbi-lens train."
+        )
     trained_on = PopulationSimulator(**estimator.provenance["simulator"])
-    pairs = {name: (getattr(trained_on.model, name), getattr(model, name)) for name in ("scale_radius", "slope_range")}
+    pairs = {
+        name: (getattr(trained_on.model, name), getattr(model, name))
+        for name in ("scale_radius", "slope_range")
+    }
     if lensing == "positions":
         pairs["min_magnification"] = trained_on.observing.min_magnification, model.min_magnification
     for name, (trained, wanted) in pairs.items():

@@ -36,9 +36,10 @@ class Nodes:
         self.max_mstar = _mass_needed(self._star_mean, self._radii)
 
     def __call__(self, lens: Tensor, share: Tensor, slope: Tensor) -> Columns:
-        """At each node: `log_mstar`, `log_mdm`, the magnification `ratio`, a `state` and a `log_weight`.
+        """At each node: `log_mstar`, `log_mdm`, the `ratio`, a `state` and a `log_weight`.
 
-        The weight is a density in share and slope. It is smooth wherever the state is constant.
+        The weight is a density in share and slope. It is smooth wherever the state is constant,
+        and zero where the state is even.
         """
         shape = torch.broadcast_shapes(lens.shape, share.shape, slope.shape)
         nodes = {"lens": lens, "share": share, "slope": slope}

@@ -52,7 +52,9 @@ def lay_panels(
         lens, row = first + owner, first_row[first + owner] + row + 0.5
         slope, height = spacing.slope(lens, row)
         panels = {"lens": lens, "slope": slope, "height": height}
-        panels["slope_low"], panels["slope_high"] = (spacing.slope(lens, row + k)[0] for k in (-1, 1))
+        panels["slope_low"], panels["slope_high"] = (
+            spacing.slope(lens, row + k)[0] for k in (-1, 1)
+        )
         owner, column = _enumerate(columns[lens] + 1)
         panels, lens = take(panels, owner), lens[owner]
         share = windows["share_low"][lens] + column * (span / columns.clamp(min=1))[lens]
@@ -76,7 +78,11 @@ def windows_around(panels: Columns, matter: Tensor, n_lenses: int) -> Columns:
     used = matter.any(1)
     return {
         name: edge.new_zeros(n_lenses).scatter_reduce(
-            0, panels["lens"][used], edge[used], "amin" if "low" in name else "amax", include_self=False
+            0,
+            panels["lens"][used],
+            edge[used],
+            "amin" if "low" in name else "amax",
+            include_self=False,
         )
         for name, edge in edges.items()
     }

@@ -13,7 +13,13 @@ from sbi_lens.physics.distances import r200
 from sbi_lens.physics.profile import Profile
 from sbi_lens.physics.stars import de_vaucouleurs
 from sbi_lens.population.lenses import physical
-from sbi_lens.population.mocks import Contraction, PopulationSimulator, contracted_halo, exp10, gnfw_halo
+from sbi_lens.population.mocks import (
+    Contraction,
+    PopulationSimulator,
+    contracted_halo,
+    exp10,
+    gnfw_halo,
+)
 from sbi_lens.population.model import TRENDS, Model, ModelName
 
 _FITTED_RADII = torch.logspace(0, math.log10(30), 101)[:, None]  # kpc
@@ -25,13 +31,17 @@ def true_galaxies(simulator: PopulationSimulator, mocks: Columns) -> Columns:
     galaxies = {k.removeprefix("true_"): v for k, v in mocks.items() if k.startswith("true_")}
     galaxies |= {"z_lens": mocks["z_lens"], "log_reff": physical(mocks, model)["log_reff"]}
     hyper = Prior(dict(simulator.hyper)).complete(mocks)
-    galaxies["size_excess"] = galaxies["log_reff"] - model.mean_log_size(hyper, galaxies["log_mstar_sps"])
+    galaxies["size_excess"] = galaxies["log_reff"] - model.mean_log_size(
+        hyper, galaxies["log_mstar_sps"]
+    )
     if contraction is None:
         return galaxies
     return galaxies | in_batches(lambda part: fit_gnfw(model, contraction, part), galaxies)
 
 
-def true_hyper(simulator: PopulationSimulator, galaxies: Columns, name: ModelName) -> dict[str, float]:
+def true_hyper(
+    simulator: PopulationSimulator, galaxies: Columns, name: ModelName
+) -> dict[str, float]:
     """The simulator's own values if the model can hold them; else a regression on true values."""
     truth = {key: bounds(value)[0] for key, value in simulator.hyper}
     if simulator.contraction is None and (name == "extended" or not any(truth[t] for t in TRENDS)):
@@ -58,8 +68,12 @@ def fit_gnfw(model: Model, contraction: Contraction, galaxies: Columns) -> Colum
     log_mdm5, m200 = haloes.aperture_mass(halo).log10(), exp10(galaxies["log_m200"])
     radius = halo.scale_radius * contraction.concentration
     start = torch.full_like(m200, 1.4)
-    (gamma_dm,) = _fit(lambda g: gnfw_halo(model, {"gamma_dm": g, "log_mdm5": log_mdm5}), halo, start)
-    gamma, log_rs = _fit(lambda g, x: _gnfw_of_mass(g, x.exp(), m200, radius), halo, start, (radius / 3).log())
+    (gamma_dm,) = _fit(
+        lambda g: gnfw_halo(model, {"gamma_dm": g, "log_mdm5": log_mdm5}), halo, start
+    )
+    gamma, log_rs = _fit(
+        lambda g, x: _gnfw_of_mass(g, x.exp(), m200, radius), halo, start, (radius / 3).log()
+    )
     return {"gamma_dm": gamma_dm, "gamma_gnfw": gamma, "rs_gnfw": log_rs.exp(), "r200": radius}
 
 
@@ -81,20 +95,30 @@ def example_profiles(model: Model, contraction: Contraction) -> Columns:
 
 
 def _gnfw_of_mass(slope: Tensor, scale_radius: Tensor, m200: Tensor, radius: Tensor) -> Profile:
-    return haloes.gnfw(slope, scale_radius) * (m200 / haloes.gnfw_in_spheres(slope, scale_radius).at(radius)[0])
+    return haloes.gnfw(slope, scale_radius) * (
+        m200 / haloes.gnfw_in_spheres(slope, scale_radius).at(radius)[0]
+    )
 
 
 def _fit(halo_of: Callable[..., Profile], target: Profile, *start: Tensor) -> Tensor:
     """Gauss-Newton on the relative error in surface density, for all haloes at once."""
     radii, parameters = _FITTED_RADII.to(target.scale_radius), torch.stack(start)
-    wanted, nudges = target.surface_density(radii), 0.01 * torch.eye(len(start)).to(radii)[..., None]
+    wanted, nudges = (
+        target.surface_density(radii),
+        0.01 * torch.eye(len(start)).to(radii)[..., None],
+    )
 
     def errors(values: Tensor) -> Tensor:
         return (halo_of(*values).surface_density(radii) / wanted - 1).T.double()
 
     for _ in range(10):
-        jacobian = torch.stack([errors(parameters + d) - errors(parameters - d) for d in nudges], -1) / 0.02
-        step = torch.linalg.solve_ex(jacobian.mT @ jacobian, jacobian.mT @ errors(parameters)[..., None])[0]
+        jacobian = (
+            torch.stack([errors(parameters + d) - errors(parameters - d) for d in nudges], -1)
+            / 0.02
+        )
+        step = torch.linalg.solve_ex(
+            jacobian.mT @ jacobian, jacobian.mT @ errors(parameters)[..., None]
+        )[0]
         step = step[..., 0].T.float()
         parameters = parameters - step / (step.norm(dim=0) / 0.4).clamp(min=1)
     return parameters

@@ -15,7 +15,14 @@ from sbi_lens.engine.columns import Columns
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
-from sbi_lens.workflows.tables import RawTable, TableLike, check_rows, column_key, read_table, to_numbers
+from sbi_lens.workflows.tables import (
+    RawTable,
+    TableLike,
+    check_rows,
+    column_key,
+    read_table,
+    to_numbers,
+)
 
 MAX_LENSES = 200_000
 
@@ -51,7 +58,9 @@ class Catalogue:
 
     def columns(self, device: torch.device) -> Columns:
         numeric = self.table.drop(columns="name")
-        return {name: torch.tensor(values.to_numpy(), device=device) for name, values in numeric.items()}
+        return {
+            name: torch.tensor(values.to_numpy(), device=device) for name, values in numeric.items()
+        }
 
 
 def read_catalogue(
@@ -65,7 +74,11 @@ def read_catalogue(
             f"with OURS one of {', '.join(COLUMNS)}."
         )
     from_store = isinstance(source, str | Path) and (Path(source) / "zarr.json").exists()
-    raw = _read_store(Path(source)) if from_store else read_table(source, [*COLUMNS, *renames.values()], MAX_LENSES)
+    raw = (
+        _read_store(Path(source))
+        if from_store
+        else read_table(source, [*COLUMNS, *renames.values()], MAX_LENSES)
+    )
     theirs, warnings = _match_columns(raw, renames)
 
     given = raw.cells[theirs["name"]].fillna("") if "name" in theirs else [""] * len(raw.cells)
@@ -76,12 +89,16 @@ def read_catalogue(
         problems.append((unreadable, name, "{!r} is not a number"))
     for name in values:
         if (unit := raw.units.get(theirs[name])) is not None:
-            values[name] = _convert(values, name, unit, model or Model(), f"{raw.origin}, column {theirs[name]}")
+            values[name] = _convert(
+                values, name, unit, model or Model(), f"{raw.origin}, column {theirs[name]}"
+            )
     # A store's values are the simulator's own, and its failed rows get a status in the fit.
     _raise_for([] if from_store else [*problems, *_find_problems(values)], raw, theirs, names)
 
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        warnings.append(f"Every row counts as a lens of its own, but names repeat: {some_of(repeated)}.")
+        warnings.append(
+            f"Every row counts as a lens of its own, but names repeat: {some_of(repeated)}."
+        )
     return Catalogue(raw.origin, pd.DataFrame({"name": names} | values), raw.warnings + warnings)
 
 
@@ -90,9 +107,15 @@ def _read_store(path: Path) -> RawTable:
 
     store = Store.open(path)
     check_rows(store.n_rows, MAX_LENSES, path)
-    cells = pd.DataFrame({name: values.numpy() for name, values in store.read().items() if name in COLUMNS})
+    cells = pd.DataFrame(
+        {name: values.numpy() for name, values in store.read().items() if name in COLUMNS}
+    )
     mixed = "This is a training store: every lens in it comes from another population."
-    return RawTable(str(path), cells, warnings=[mixed] * (store.attributes["simulator"]["purpose"] == "training"))
+    return RawTable(
+        str(path),
+        cells,
+        warnings=[mixed] * (store.attributes["simulator"]["purpose"] == "training"),
+    )
 
 
 def _match_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, str], list[str]]:
@@ -105,7 +128,9 @@ def _match_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, st
         if ours in renames and wanted in matches:
             matches = [name for name in matches if name == wanted]
         if len(matches) > 1:
-            raise InputError(f"{raw.origin}: columns {' and '.join(matches)} could each be {ours}. Rename one.")
+            raise InputError(
+                f"{raw.origin}: columns {' and '.join(matches)} could each be {ours}. Rename one."
+            )
         if matches and (ours in renames or ours not in claimed):
             theirs[ours] = matches[0]
     spare = {column_key(name): name for name in present if name not in theirs.values()}
@@ -118,8 +143,10 @@ def _match_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, st
     needed = [*renames, *_REQUIRED, *(("theta_1", "theta_2") if has_images else ("theta_e",))]
     needed += ["radial_mag_ratio_err"] * ("radial_mag_ratio" in theirs)
     missing = [
-        f"{raw.origin} has no column {renames.get(ours, ours)}{' (or theta_1 and theta_2)' * (ours == 'theta_e')}. "
-        f"If it has another name, add --column {ours}={guess(renames.get(ours, ours), 0.5) or 'NAME'}"
+        f"{raw.origin} has no column "
+        f"{renames.get(ours, ours)}{' (or theta_1 and theta_2)' * (ours == 'theta_e')}. "
+        "If it has another name, add --column "
+        f"{ours}={guess(renames.get(ours, ours), 0.5) or 'NAME'}"
         for ours in dict.fromkeys(needed)
         if ours not in theirs
     ]
@@ -128,11 +155,14 @@ def _match_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, st
     return theirs, [
         f"Column {close} was not used. If it is {ours}, add --column {ours}={close}."
         for ours in ("theta_1", "theta_2", "radial_mag_ratio")
-        if ours not in theirs and (close := guess(ours, 0.7 if ours == "radial_mag_ratio" else 0.85))
+        if ours not in theirs
+        and (close := guess(ours, 0.7 if ours == "radial_mag_ratio" else 0.85))
     ]
 
 
-def _convert(values: dict[str, np.ndarray], name: str, stated: Any, model: Model, place: str) -> np.ndarray:
+def _convert(
+    values: dict[str, np.ndarray], name: str, stated: Any, model: Model, place: str
+) -> np.ndarray:
     """A column in our units."""
     from astropy import units
 
@@ -140,9 +170,13 @@ def _convert(values: dict[str, np.ndarray], name: str, stated: Any, model: Model
     unit = units.Unit(str(stated).strip().replace('"', "arcsec"), parse_strict="silent")
     if name == "log_mstar" and unit.is_equivalent(units.Msun):
         # Logarithms are often labelled with the unit of the mass itself.
-        is_linear = not isinstance(unit, units.LogUnit) and (unit != units.Msun or np.nanmedian(column) > 1e3)
+        is_linear = not isinstance(unit, units.LogUnit) and (
+            unit != units.Msun or np.nanmedian(column) > 1e3
+        )
         with np.errstate(all="ignore"):
-            return np.log10(unit.to(units.Msun, column)) if is_linear or unit != units.Msun else column
+            return (
+                np.log10(unit.to(units.Msun, column)) if is_linear or unit != units.Msun else column
+            )
     if name not in _ANGLES:
         return column
     if unit.is_equivalent(units.arcsec):
@@ -150,12 +184,16 @@ def _convert(values: dict[str, np.ndarray], name: str, stated: Any, model: Model
     if not unit.is_equivalent(units.kpc):
         raise InputError(f"{place}: the unit {stated} is neither an angle nor a length.")
     redshifts = torch.from_numpy(values["z_lens"]), torch.from_numpy(values["z_source"])
-    return unit.to(units.kpc, column) / lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
+    return (
+        unit.to(units.kpc, column) / lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
+    )
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
     absent = np.full_like(values["z_lens"], np.nan)
-    outer, inner, ring, ratio = (values.get(k, absent) for k in ("theta_1", "theta_2", "theta_e", "radial_mag_ratio"))
+    outer, inner, ring, ratio = (
+        values.get(k, absent) for k in ("theta_1", "theta_2", "theta_e", "radial_mag_ratio")
+    )
     no_lensing = np.isnan(outer) & np.isnan(inner) & np.isnan(ring)
     required = dict.fromkeys(_REQUIRED, np.True_) | {
         "theta_1": ~np.isnan(inner) | no_lensing,
@@ -165,24 +203,52 @@ def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
     }
     for name, column in values.items():
         low, high, meaning = _LIMITS[name]
-        yield np.isnan(column) & required.get(name, False), name, f"the value is missing. Give {meaning}"
-        yield (column < low) | (column > high), name, f"{{}} is outside {low} to {high}. Give {meaning}"
-    yield values["z_source"] <= values["z_lens"], "z_source", "at {} the source is not behind the lens. Check both redshifts"
-    yield np.abs(inner) > np.abs(outer), "theta_2", "at {} the inner image is outside the outer one. Are they swapped?"
-    yield inner == 0, "theta_2", "an image cannot lie at the centre. Leave both empty and give theta_e"
+        yield (
+            np.isnan(column) & required.get(name, False),
+            name,
+            f"the value is missing. Give {meaning}",
+        )
+        yield (
+            (column < low) | (column > high),
+            name,
+            f"{{}} is outside {low} to {high}. Give {meaning}",
+        )
+    yield (
+        values["z_source"] <= values["z_lens"],
+        "z_source",
+        "at {} the source is not behind the lens. Check both redshifts",
+    )
+    yield (
+        np.abs(inner) > np.abs(outer),
+        "theta_2",
+        "at {} the inner image is outside the outer one. Are they swapped?",
+    )
+    yield (
+        inner == 0,
+        "theta_2",
+        "an image cannot lie at the centre. Leave both empty and give theta_e",
+    )
 
 
-def _raise_for(problems: list[Problem], raw: RawTable, theirs: dict[str, str], names: list[str]) -> None:
+def _raise_for(
+    problems: list[Problem], raw: RawTable, theirs: dict[str, str], names: list[str]
+) -> None:
     first: dict[tuple[int, str], str] = {}
     for rows, name, message in problems:
         for row in np.flatnonzero(rows).tolist():
             first.setdefault((row, name), message)
     messages = []
     for (row, name), message in sorted(first.items())[:10]:
-        notes = [names[row]] * ("name" in theirs) + ([f"line {raw.lines[row]}"] if raw.lines else [])
+        notes = [names[row]] * ("name" in theirs) + (
+            [f"line {raw.lines[row]}"] if raw.lines else []
+        )
         where = f"row {row + 1}" + (f" ({', '.join(notes)})" if notes else "")
         column = name if column_key(theirs[name]) == name else f"{theirs[name]} ({name})"
         problem = message.format(raw.cells[theirs[name]].iloc[row])
-        messages.append(f"{raw.origin}, {where}, column {column}: {problem}{'.' * (problem[-1] != '?')}")
+        messages.append(
+            f"{raw.origin}, {where}, column {column}: {problem}{'.' * (problem[-1] != '?')}"
+        )
     if messages:
-        raise InputError("\n".join(messages + [f"There are {len(first) - 10:,} more."] * (len(first) > 10)))
+        raise InputError(
+            "\n".join(messages + [f"There are {len(first) - 10:,} more."] * (len(first) > 10))
+        )

@@ -53,7 +53,9 @@ class Survey(Observing):
         if self.halo == "gnfw" and self.contraction != Contraction():
             raise ValueError('[survey.contraction] needs halo = "contracted"')
         if self.halo == "contracted" and (unused := set(self.truth) - {*LIGHT, "log_alpha_sps"}):
-            raise ValueError(f"{min(unused)} has no effect on contracted haloes: see [survey.contraction]")
+            raise ValueError(
+                f"{min(unused)} has no effect on contracted haloes: see [survey.contraction]"
+            )
         return self
 
 
@@ -77,7 +79,12 @@ class FitOptions(Settings):
 
     @property
     def name(self) -> str:
-        parts = [self.method, self.model, self.lensing, "no-magnification" * self.ignore_magnification]
+        parts = [
+            self.method,
+            self.model,
+            self.lensing,
+            "no-magnification" * self.ignore_magnification,
+        ]
         return "-".join(filter(None, parts))
 
 
@@ -123,7 +130,9 @@ def load_config(source: ConfigLike, seed: int | None = None) -> Config:
     else:
         config = validate(Config, _read_toml(source), source)
     if seed is not None:
-        config = config.model_copy(update={"seed": validate(Config, {"seed": seed}, "options").seed})
+        config = config.model_copy(
+            update={"seed": validate(Config, {"seed": seed}, "options").seed}
+        )
     return config
 
 
@@ -139,7 +148,9 @@ def _read_toml(source: str | Path) -> dict[str, Any]:
     built_in = {f.name.removesuffix(".toml"): f for f in (files("sbi_lens") / "configs").iterdir()}
     file = Path(source) if Path(source).is_file() else built_in.get(str(source))
     if file is None:
-        raise InputError(f"{source} is neither a file nor a built-in config: {', '.join(sorted(built_in))}.")
+        raise InputError(
+            f"{source} is neither a file nor a built-in config: {', '.join(sorted(built_in))}."
+        )
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

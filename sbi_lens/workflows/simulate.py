@@ -37,5 +37,11 @@ def simulate(
     if workers is None and (n < _CLUSTER_ROWS or target.type != "cpu"):
         workers = 0
     return fill_store(
-        settings.simulator(purpose), n, Path(out), seed=settings.seed, workers=workers, device=target, overwrite=overwrite
+        settings.simulator(purpose),
+        n,
+        Path(out),
+        seed=settings.seed,
+        workers=workers,
+        device=target,
+        overwrite=overwrite,
     )

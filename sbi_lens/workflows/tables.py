@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import pandas as pd
 
 from sbi_lens.errors import InputError, some_of
 
-TableLike = str | Path | pd.DataFrame | Mapping[str, Any] | Any  # or an astropy table
+TableLike = Any  # a path, a pandas or astropy table, or a mapping of names to arrays
 
 _ASTROPY_FORMATS = {
     ".ecsv": "ascii.ecsv",
@@ -52,7 +52,9 @@ def read_table(source: TableLike, expected: Iterable[str], max_rows: int) -> Raw
 
         table = _from_astropy(Table(dict(source)), "the table")
     else:
-        table = RawTable("the table", pd.DataFrame(source).rename(columns=str).reset_index(drop=True))
+        table = RawTable(
+            "the table", pd.DataFrame(source).rename(columns=str).reset_index(drop=True)
+        )
     check_rows(len(table.cells), max_rows, table.origin)
     for name in table.cells:
         if with_unit := _UNIT_IN_NAME.fullmatch(name.strip()):
@@ -73,7 +75,9 @@ def to_numbers(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         return cells.to_numpy(float, na_value=np.nan, copy=True), np.zeros(len(cells), bool)
     text = cells.fillna("").astype(str).str.strip().str.casefold()
     # No quantity here reaches a thousand, so a comma can only be a decimal mark.
-    numbers = pd.to_numeric(text.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"), errors="coerce")
+    numbers = pd.to_numeric(
+        text.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"), errors="coerce"
+    )
     return numbers.to_numpy(float, copy=True), (numbers.isna() & ~text.isin(_MISSING)).to_numpy()
 
 
@@ -85,7 +89,9 @@ def _read_file(path: Path, expected: set[str], max_rows: int) -> RawTable:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8, ECSV or FITS.") from None
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as CSV in UTF-8, ECSV or FITS."
+        ) from None
     if lines[0].startswith("# %ECSV"):
         return _read_with_astropy(path, "ascii.ecsv")
     try:
@@ -110,7 +116,9 @@ def _from_astropy(table: Any, origin: str) -> RawTable:
     table = Table(table)
     table.convert_bytestring_to_unicode()
     table = table[[name for name in table.colnames if table[name].ndim == 1]]
-    units = {name: column.unit for name, column in table.columns.items() if getattr(column, "unit", None)}
+    units = {
+        name: column.unit for name, column in table.columns.items() if getattr(column, "unit", None)
+    }
     return RawTable(origin, table.to_pandas(index=False), units)
 
 
@@ -127,14 +135,19 @@ def _read_text(origin: str, lines: list[str], expected: set[str], max_rows: int)
             continue
         if any(cells[len(header) :]) or (delimiter == " " and len(cells) < len(header)):
             raise InputError(
-                f"{origin}, line {number}: {len(cells)} values under a header of {len(header)} names. "
+                f"{origin}, line {number}: {len(cells)} values under a header of "
+                f"{len(header)} names. "
                 "Put quotes around text that holds the separator, and write nan for an empty value."
             )
         rows.append((cells + [""] * len(header))[: len(header)])
         numbers.append(number)
         check_rows(len(rows), max_rows, origin)
-    note = f"Lines that look like lenses but start with # were read as comments: {some_of(commented)}."
-    return RawTable(origin, pd.DataFrame(rows, columns=header), {}, numbers, [note] if commented else [])
+    note = (
+        f"Lines that look like lenses but start with # were read as comments: {some_of(commented)}."
+    )
+    return RawTable(
+        origin, pd.DataFrame(rows, columns=header), {}, numbers, [note] if commented else []
+    )
 
 
 def _find_header(origin: str, lines: list[str], expected: set[str]) -> tuple[int, str, list[str]]:
@@ -157,7 +170,9 @@ def _find_header(origin: str, lines: list[str], expected: set[str]) -> tuple[int
     return max(candidates, key=merit)
 
 
-def _records(lines: list[str], delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    lines: list[str], delimiter: str, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """The cells of each record, with the number of its first line."""
     # A stray quote in a comment must not swallow the rows after it.
     lines = [line.replace('"', "") if line.lstrip().startswith("#") else line for line in lines]

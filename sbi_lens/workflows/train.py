@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.devices import resolve_device, torch_threads
 from sbi_lens.engine.estimator import Estimator
 from sbi_lens.engine.files import check_writable
 from sbi_lens.engine.random import Random
@@ -30,7 +30,8 @@ class TrainingResult:
     def __str__(self) -> str:
         record = self.estimator.provenance
         return (
-            f"{self.path}: {record['examples_seen']:,} examples from {record['n_lenses']:,} lenses, "
+            f"{self.path}: {record['examples_seen']:,} examples from {record['n_lenses']:,} "
+            "lenses, "
             f"held-out loss {record['held_out_loss']:.4f}"
         )
 
@@ -41,6 +42,7 @@ def train(
     *,
     out: str | Path,
     seed: int | None = None,
+    workers: int | None = None,
     device: str = "cpu",
     overwrite: bool = False,
 ) -> TrainingResult:
@@ -50,17 +52,26 @@ def train(
     training = settings.training or Training()
     random = Random(settings.seed, "network", device=resolve_device(device))
     source = None if store is None else _training_store(Path(store))
-    simulator = PopulationSimulator(**source.attributes["simulator"]) if source else settings.simulator("training")
+    simulator = (
+        PopulationSimulator(**source.attributes["simulator"])
+        if source
+        else settings.simulator("training")
+    )
     rows = source.n_rows if source else training.n_lenses
 
     def epoch(index: int) -> Iterator[Columns]:
-        fresh = simulate_batches(simulator, settings.seed, index * rows, (index + 1) * rows, random.device)
+        fresh = simulate_batches(
+            simulator, settings.seed, index * rows, (index + 1) * rows, random.device
+        )
         for block in source.blocks() if source else fresh:
             yield training_examples(simulator, random, block)
 
-    held_out = training_examples(simulator, random, simulate_rows(simulator, random.integer(), 0, _HELD_OUT_ROWS))
+    held_out = training_examples(
+        simulator, random, simulate_rows(simulator, random.integer(), 0, _HELD_OUT_ROWS)
+    )
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
-    estimator = train_estimator(CONTEXTS, architecture, training, held_out, epoch, rows, random)
+    with torch_threads(workers):
+        estimator = train_estimator(CONTEXTS, architecture, training, held_out, epoch, rows, random)
     estimator.provenance |= {
         "simulator": simulator.model_dump(mode="json"),
         "training": training.model_dump(mode="json"),
@@ -75,9 +86,13 @@ def _training_store(path: Path) -> Store:
     store = Store.open(path)
     if store.attributes["simulator"]["purpose"] != "training":
         raise InputError(
-            f"{path} holds one population, from which a network cannot learn how lenses depend on it. "
+            f"{path} holds one population, from which a network cannot learn how lenses "
+            "depend on it. "
             "Make a store with sbi-lens simulate CONFIG --purpose training."
         )
     if store.n_rows < _LEAST_ROWS:
-        raise InputError(f"{path} has {store.n_rows} rows. Training needs at least {_LEAST_ROWS}, and wants millions.")
+        raise InputError(
+            f"{path} has {store.n_rows} rows. Training needs at least {_LEAST_ROWS}, and "
+            "wants millions."
+        )
     return store

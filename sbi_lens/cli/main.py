@@ -1,0 +1,181 @@
+"""The sbi-lens command."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+import sbi_lens
+from sbi_lens.errors import InputError
+
+app = typer.Typer(
+    help="Simulation-based inference for strong gravitational lenses.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+fit = typer.Typer(help="Fit a model to data.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(fit, name="fit")
+
+_CONFIG_HELP = "A TOML file, or a built-in name such as quickstart or sonnenfeld2021."
+ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)]
+ConfigOption = Annotated[str | None, Option("--config", help=_CONFIG_HELP)]
+Seed = Annotated[int | None, Option(min=0, help="Random seed; by default the config's.")]
+Workers = Annotated[
+    int | None, Option(min=1, help="Dask workers to simulate on, and threads to train or fit on.")
+]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
+Renames = Annotated[
+    list[str] | None,
+    Option("--column", metavar="OURS=THEIRS", help="Your name for one of our columns. Repeatable."),
+]
+
+
+@app.command()
+def run(
+    config: ConfigArgument,
+    out: Annotated[Path | None, Option(help="Folder to write; by default runs/CONFIG.")] = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a whole experiment. Run it again to resume."""
+    print(
+        sbi_lens.run(
+            config, out=out, seed=seed, workers=workers, device=device, overwrite=overwrite
+        )
+    )
+
+
+@app.command()
+def simulate(
+    config: ConfigArgument,
+    out: Annotated[Path, Option(help="Zarr store to write.")],
+    n: Annotated[int | None, Option("-n", help="Number of mocks; by default the config's.")] = None,
+    purpose: Annotated[
+        Literal["survey", "training"] | None,
+        Option(
+            help="One population to fit, or many to train on: the default if the config has "
+            "[training]."
+        ),
+    ] = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write mock lenses to a store. Run it again to finish or repair one."""
+    print(
+        sbi_lens.simulate(
+            config,
+            n,
+            out=out,
+            purpose=purpose,
+            seed=seed,
+            workers=workers,
+            device=device,
+            overwrite=overwrite,
+        )
+    )
+
+
+@app.command()
+def train(
+    config: ConfigArgument,
+    out: Annotated[Path, Option(help="Estimator file to write.")],
+    store: Annotated[
+        Path | None, Option(help="Store to learn from; by default, fresh mocks.")
+    ] = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a neural likelihood."""
+    print(
+        sbi_lens.train(
+            config, store, out=out, seed=seed, workers=workers, device=device, overwrite=overwrite
+        )
+    )
+
+
+@fit.command()
+def population(
+    source: Annotated[Path, Argument(metavar="INPUT", help="A catalogue or a store.")],
+    out: Annotated[Path, Option(help="Result folder to write.")],
+    config: ConfigOption = None,
+    method: Annotated[Literal["exact", "neural"], Option(help="The likelihood.")] = "exact",
+    model: Annotated[
+        Literal["extended", "base"], Option(help="Whether haloes follow stellar mass and size.")
+    ] = "extended",
+    lensing: Annotated[
+        Literal["positions", "positions-unbounded", "einstein-radius", "half-separation"] | None,
+        Option(help="What is fitted of the images; by default, what needs no unstated selection."),
+    ] = None,
+    ignore_magnification: Annotated[
+        bool, Option("--ignore-magnification", help="Leave out the radial magnification ratios.")
+    ] = False,
+    estimator: Annotated[
+        Path | None, Option(help="From sbi-lens train; by default the built-in one.")
+    ] = None,
+    column: Renames = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Infer dark matter and stellar masses from a lens catalogue."""
+    result = sbi_lens.fit_population(
+        source,
+        out=out,
+        config=config,
+        method=method,
+        model=model,
+        lensing=lensing,
+        ignore_magnification=ignore_magnification,
+        estimator=estimator,
+        columns=_parse_renames(column),
+        seed=seed,
+        workers=workers,
+        device=device,
+        overwrite=overwrite,
+    )
+    print(result)
+
+
+@app.command()
+def info(
+    path: Annotated[Path, Argument(help="A catalogue, config, store, estimator, result or run.")],
+    as_json: Annotated[
+        bool, Option("--json", help="Print JSON: for a catalogue, its columns as read.")
+    ] = False,
+    column: Renames = None,
+    config: ConfigOption = None,
+) -> None:
+    """Check a file or folder, and say what it holds."""
+    found = sbi_lens.info(path, columns=_parse_renames(column), config=config)
+    print(json.dumps(found.content) if as_json else found)
+
+
+def _parse_renames(pairs: list[str] | None) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for pair in pairs or []:
+        ours, _, theirs = pair.partition("=")
+        if not theirs or ours in renames:
+            raise InputError(f"--column {pair}: write OURS=THEIRS, once for each of our columns.")
+        renames[ours] = theirs
+    return renames
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,90 @@
+"""A finished population fit, as users and reports see it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.population.checks import STATISTICS, Check
+from sbi_lens.population.model import HyperPrior
+
+SCOPE = (
+    "These results describe the lenses, not their parent galaxies: lensing favours massive, "
+    "compact ones."
+)
+
+
+@dataclass(frozen=True)
+class PopulationResult:
+    path: Path
+    summary: dict[str, Any]  # the content of summary.json
+    posterior: Posterior
+    lenses: pd.DataFrame  # the content of lenses.csv
+    checks: dict[str, Check]
+
+    @property
+    def parameters(self) -> dict[str, dict[str, float]]:
+        return self.summary["parameters"]
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.summary["warnings"]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.summary["settings"]["options"]
+
+    @property
+    def prior(self) -> HyperPrior:
+        return HyperPrior(**self.summary["settings"]["prior"])
+
+    @property
+    def label(self) -> str:
+        options = self.options
+        parts = [options["method"], f"{options['model']} model", options["lensing"]]
+        return ", ".join(parts + ["no magnifications"] * options["ignore_magnification"])
+
+    @property
+    def convergence(self) -> str:
+        found = self.summary["diagnostics"]
+        return (
+            f"{'Converged' if found['converged'] else 'NOT converged'}: at least "
+            f"{found['min_ess']:.0f} effective "
+            f"draws of every parameter, R-hat at most {found['max_r_hat']:.3f}."
+        )
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.summary['n_lenses_fitted']:,} of {self.summary['n_lenses']:,} lenses "
+            f"fitted ({self.label})"
+        ]
+        lines.append(f"  {'parameter':<15}{'median':>9}{'16%':>9}{'84%':>9}{'ess':>7}")
+        lines += [
+            f"  {name:<15}{p['median']:9.3f}{p['lower']:9.3f}{p['upper']:9.3f}{p['ess']:7.0f}"
+            for name, p in self.parameters.items()
+        ]
+        lines.append(self.convergence)
+        lines += [
+            f"Predictive check on the {STATISTICS[name]}: {'passed' if check.passed else 'FAILED'}"
+            for name, check in self.checks.items()
+        ]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join([*lines, f"Report: {self.path / 'report.html'}"])
+
+
+def neural_shifts(results: list[PopulationResult]) -> dict[str, dict[str, dict[str, float]]]:
+    """For each neural fit with an exact twin: shifts in exact sigma, and ratios of widths."""
+    found = {}
+    for neural in (result for result in results if result.options["method"] == "neural"):
+        twin = neural.options | {"method": "exact"}
+        for exact in (result.posterior for result in results if result.options == twin):
+            found[neural.label] = {
+                name: {
+                    "shift": (values["median"] - exact.summary[name]["median"]) / exact.sigma(name),
+                    "width_ratio": neural.posterior.sigma(name) / exact.sigma(name),
+                }
+                for name, values in neural.parameters.items()
+            }
+    return found

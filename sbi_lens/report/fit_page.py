@@ -1,0 +1,88 @@
+"""The report of one population fit."""
+
+import pandas as pd
+
+from sbi_lens.population.checks import MIN_LENSES
+from sbi_lens.population.fit import OK
+from sbi_lens.population.result import SCOPE, PopulationResult
+from sbi_lens.report.fit_figures import SYMBOLS, checks_figure, corner_figure, lenses_figure
+from sbi_lens.report.page import Picture, Section, Table, render
+from sbi_lens.report.tables import check_table, parameter_table
+
+_LISTED_LENSES = 100
+
+
+def fit_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
+    summary, settings = result.summary, result.summary["settings"]
+    lead = [
+        f"{summary['n_lenses_fitted']:,} of the {summary['n_lenses']:,} lenses in "
+        f"{settings['input']}: {result.label}.",
+        result.convergence,
+        SCOPE,
+    ]
+    names = [name for name in result.parameters if name in SYMBOLS] or list(result.parameters)
+    population: list[str | Table | Picture] = [
+        parameter_table({"Posterior": result}, None),
+        Picture(
+            "68% and 95% regions of the posterior.", corner_figure({result.label: result}, names)
+        ),
+    ]
+    sections = [
+        Section("The population", population),
+        checks_section({"Verdict": result}, {"predicted": result}),
+        _lenses_section(result.lenses, catalogue),
+        Section("Settings", [_settings_table(result)]),
+    ]
+    return render("Lens population fit", lead, result.warnings, sections)
+
+
+def checks_section(
+    in_table: dict[str, PopulationResult], in_figure: dict[str, PopulationResult], note: str = ""
+) -> Section:
+    title = "Posterior predictive checks"
+    if not all(fit.checks for fit in in_table.values()):
+        return Section(title, [f"These need at least {MIN_LENSES} lenses."])
+    caption = (
+        "Surveys drawn from the posterior, against the observed one. For a lens with two images, "
+        f"half their separation stands for the Einstein radius. {note}"
+    )
+    return Section(title, [Picture(caption, checks_figure(in_figure)), check_table(in_table)])
+
+
+def _lenses_section(lenses: pd.DataFrame, catalogue: pd.DataFrame) -> Section:
+    caption = (
+        "Each lens's median and 68% interval under the inferred population; all are in lenses.csv."
+    )
+    section = Section(
+        "The lenses", [Picture(caption, lenses_figure(lenses, catalogue["log_mstar"]))]
+    )
+    flagged = lenses.loc[lenses["status"] != OK, ["name", "status"]]
+    if len(flagged):
+        shown = flagged.head(_LISTED_LENSES)
+        caption = (
+            f"{len(shown)} of the {len(flagged)} lenses that are not ok. Outliers are crosses "
+            "above."
+        )
+        section.parts.append(Table(caption, ["Lens", "Status"], shown.to_numpy().tolist()))
+    return section
+
+
+def _settings_table(result: PopulationResult) -> Table:
+    settings = result.summary["settings"]
+    fixed = {name: value for name, value in result.prior if isinstance(value, float)}
+    values = (
+        settings["model"]
+        | fixed
+        | {key: settings[key] for key in ("estimator", "seed")}
+        | result.summary["diagnostics"]
+    )
+    rows = [
+        [name, f"{value:.5g}" if isinstance(value, float) else str(value)]
+        for name, value in values.items()
+        if value is not None
+    ]
+    return Table(
+        "What was held fixed, and how sampling went. summary.json has every setting.",
+        ["Name", "Value"],
+        rows,
+    )

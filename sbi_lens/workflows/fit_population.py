@@ -1,0 +1,161 @@
+"""A catalogue or store to the posterior of its population and of each lens."""
+
+from collections.abc import Mapping
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from sbi_lens.engine.devices import resolve_device, torch_threads
+from sbi_lens.engine.formats import header
+from sbi_lens.engine.random import Random
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.population.cautions import cautions
+from sbi_lens.population.fit import LEFT_OUT, Method, fit_lenses
+from sbi_lens.population.lenses import physical
+from sbi_lens.population.model import Lensing, Model, ModelName
+from sbi_lens.population.result import PopulationResult
+from sbi_lens.report.fit_page import fit_page
+from sbi_lens.workflows.catalogue import Catalogue, read_catalogue
+from sbi_lens.workflows.config import ConfigLike, FitOptions, load_config, validate
+from sbi_lens.workflows.results import check_destination, save_result, versions
+from sbi_lens.workflows.tables import TableLike
+
+if TYPE_CHECKING:
+    from sbi_lens.engine.estimator import Estimator
+
+
+def fit_population(
+    source: TableLike,
+    *,
+    out: str | Path,
+    config: ConfigLike = None,
+    method: Method = "exact",
+    model: ModelName = "extended",
+    lensing: Lensing | None = None,
+    ignore_magnification: bool = False,
+    estimator: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    seed: int | None = None,
+    workers: int | None = None,
+    device: str = "cpu",
+    overwrite: bool = False,
+) -> PopulationResult:
+    """Fit a file, a store, or a pandas or astropy table, and write the result folder `out`.
+
+    `columns` maps our column names to the table's, and `workers` is the number of threads.
+    """
+    settings, target, folder = load_config(config, seed), resolve_device(device), Path(out)
+    asked = {
+        "method": method,
+        "model": model,
+        "lensing": lensing,
+        "ignore_magnification": ignore_magnification,
+    }
+    options: FitOptions = validate(FitOptions, asked, "options")
+    if estimator is not None and method != "neural":
+        raise InputError(
+            "--estimator is only used with --method neural. Add that, or leave it out."
+        )
+    prior = settings.prior.for_model(model)
+    if not prior.free:
+        raise InputError("The config fixes every parameter, which leaves nothing to fit.")
+    catalogue = read_catalogue(source, columns, settings.model)
+    lensing = _choose_lensing(catalogue, settings.model, lensing)
+    check_destination(folder, overwrite, source)
+    network = _load_estimator(estimator, settings.model, lensing) if method == "neural" else None
+
+    given, names = catalogue.columns(target), catalogue.names
+    if ignore_magnification:
+        given.pop("radial_mag_ratio", None)
+    lenses = physical(given, settings.model)
+    random = Random(settings.seed, "fit", device=target)
+    with torch_threads(workers):
+        fit = fit_lenses(
+            names, lenses, settings.model, lensing, prior, settings.sampling, network, random
+        )
+
+    warnings = cautions(fit, names, prior) + catalogue.warnings
+    if "radial_mag_ratio" in given:
+        unused = (
+            (given["radial_mag_ratio"].isfinite() & lenses["ratio"].isnan())
+            .nonzero()[:, 0]
+            .tolist()
+        )
+        note = (
+            "A magnification ratio needs both images, so it was not used for "
+            f"{some_of([names[i] for i in unused])}."
+        )
+        warnings += [note] * bool(unused)
+    summary = header("result") | {
+        "parameters": fit.posterior.summary,
+        "n_lenses": len(names),
+        "n_lenses_fitted": sum(not status.startswith(LEFT_OUT) for status in fit.statuses),
+        "warnings": warnings,
+        "converged": fit.posterior.diagnostics["converged"],
+        "diagnostics": fit.posterior.diagnostics,
+        "checks": {
+            name: {
+                "observed": check.observed,
+                "share_above": check.share_above,
+                "passed": check.passed,
+            }
+            for name, check in fit.checks.items()
+        },
+        "settings": {
+            "input": catalogue.origin,
+            "columns": dict(columns or {}),
+            "options": options.model_dump() | {"lensing": lensing},
+            "estimator": str(estimator or "built in") if network else None,
+            "device": device,
+            **settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"}),
+        },
+        "versions": versions(),
+    }
+    table = pd.DataFrame(
+        {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
+    )
+    result = PopulationResult(folder, summary, fit.posterior, table, fit.checks)
+    save_result(result, fit_page(result, catalogue.table))
+    return result
+
+
+def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -> Lensing:
+    """Unless asked otherwise, assume no more about the selection than the config states."""
+    table = catalogue.table
+    lacks_images = table.get("theta_1", np.nan * table["z_lens"]).isna() & ("theta_e" in table)
+    if asked is None and lacks_images.all():
+        return "einstein-radius"
+    if asked is None:
+        return (
+            "half-separation"
+            if model.min_magnification is None or lacks_images.any()
+            else "positions"
+        )
+    if asked.startswith("positions") and lacks_images.any():
+        row = int(lacks_images.argmax())
+        raise InputError(
+            f"{catalogue.origin}, row {row + 1} ({catalogue.names[row]}), column theta_1: "
+            f"--lensing {asked} "
+            "needs both images of every lens. Use --lensing half-separation or einstein-radius."
+        )
+    if asked == "positions" and model.min_magnification is None:
+        raise InputError(
+            "--lensing positions needs the survey's selection. Give a --config that sets "
+            "min_magnification under [model], or use --lensing half-separation, which assumes none."
+        )
+    return asked
+
+
+def _load_estimator(path: str | Path | None, model: Model, lensing: Lensing) -> "Estimator":
+    from sbi_lens.engine.estimator import Estimator
+    from sbi_lens.population.neural import check_estimator
+
+    with as_file(
+        Path(path) if path else files("sbi_lens") / "estimators/population.safetensors"
+    ) as file:
+        estimator = Estimator.load(file)
+    check_estimator(estimator, model, lensing)
+    return estimator
