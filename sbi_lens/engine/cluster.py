@@ -1,9 +1,11 @@
 """Starts the Dask cluster that work is spread over."""
 
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ def local_cluster(workers: int) -> Iterator["Client"]:
     from distributed import Client, LocalCluster
 
     with (
+        _main_module_hidden(),
         tempfile.TemporaryDirectory(prefix="sbi-lens-") as scratch,
         dask.config.set({"temporary-directory": scratch}),
         LocalCluster(
@@ -41,3 +44,13 @@ def local_cluster(workers: int) -> Iterator["Client"]:
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """New processes import the main script, and so would run again one that has no main guard."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

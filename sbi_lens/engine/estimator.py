@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from sbi.neural_nets.estimators.mixture_density_estimator import (
     MixtureDensityEstimator,
     MultivariateGaussianMDN,
@@ -76,9 +76,9 @@ class Estimator(nn.Module):
             "ranges": self.ranges,
             "provenance": self.provenance,
         }
+        tensors = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
         with replacing(path) as partial:
-            tensors = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
-            save_file(tensors, partial, {"sbi_lens": json.dumps(record)})
+            partial.write_bytes(save(tensors, {"sbi_lens": json.dumps(record)}))
 
     @classmethod
     def load(cls, path: Path) -> "Estimator":

@@ -57,7 +57,7 @@ def laplace(likelihood: LogLikelihood, prior: Prior, start: Gaussian | None = No
         value, gradient = with_gradient(likelihood, prior, (origin + scale @ step)[None])
         return -value[0], -gradient[0] @ scale
 
-    found = minimize(objective, np.zeros(size), jac=True, method="BFGS", options={"gtol": 0.1})
+    found = minimize(objective, np.zeros(size), jac=True, method="BFGS", options={"gtol": 0.03})
     mode = origin + scale @ found.x
 
     # Differences over about one sigma see the shape that a sampler meets, not local wrinkles.

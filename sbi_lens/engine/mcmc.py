@@ -16,7 +16,7 @@ from sbi_lens.engine.settings import Settings
 MAX_R_HAT = 1.05
 _WALKERS = 32
 _FIRST_STEPS = 25
-_WARM_UP_SHARE = 0.2
+_WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
 
 
 class Sampling(Settings):
@@ -56,16 +56,16 @@ def sample(
     with progress_bar("Sampling", settings.effective_draws) as show:
         while True:
             state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
-            chain = sampler.get_chain(discard=int(_WARM_UP_SHARE * sampler.iteration))
-            columns = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
-            draws = {name: columns[name].numpy() for name in prior.free}
-            summary = Posterior(draws).summary.values()
-            ess, r_hat = min(s["ess"] for s in summary), max(s["r_hat"] for s in summary)
+            chains = [
+                sampler.get_chain(discard=int(s * sampler.iteration)) for s in _WARM_UP_SHARES
+            ]
+            posterior = max((_named(chain, prior) for chain in chains), key=_least_ess)
+            ess, r_hat = _least_ess(posterior), max(s["r_hat"] for s in posterior.summary.values())
             show(ess)
             converged = ess >= settings.effective_draws and r_hat <= MAX_R_HAT
             if converged or sampler.iteration >= max_steps:
                 break
-            proposal.fit(chain.reshape(-1, size), random)
+            proposal.fit(chains[0].reshape(-1, size), random)
             growth = np.clip(settings.effective_draws / ess - 0.95, 0.1, 0.6)
             steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
     diagnostics = {
@@ -75,4 +75,13 @@ def sample(
         "likelihood_calls": (sampler.iteration + 4) * _WALKERS,
         "acceptance": float(sampler.acceptance_fraction.mean()),
     }
-    return Posterior(draws, diagnostics)
+    return Posterior(posterior.draws, diagnostics)
+
+
+def _named(chain: np.ndarray, prior: Prior) -> Posterior:
+    columns = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
+    return Posterior({name: columns[name].numpy() for name in prior.free})
+
+
+def _least_ess(posterior: Posterior) -> float:
+    return min(values["ess"] for values in posterior.summary.values())

@@ -110,6 +110,8 @@ class Normal(Distribution):
 
 def _kind(value: Any) -> str | None:
     keys = type(value).model_fields if isinstance(value, Distribution) else value
+    if isinstance(keys, list | tuple):
+        return None
     return f"<{next(iter(keys), None)}>" if isinstance(keys, dict) else "<number>"
 
 

@@ -1,7 +1,9 @@
 """An independence proposal that learns the posterior's shape as the chain runs."""
 
+import math
+
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtr
 from scipy.stats import multivariate_t
 from sklearn.linear_model import Ridge
 from sklearn.mixture import GaussianMixture
@@ -10,16 +12,16 @@ from sklearn.preprocessing import PolynomialFeatures
 from sbi_lens.engine.laplace import Gaussian
 from sbi_lens.engine.random import Random
 
-_REMEMBERED = 6000
+_REMEMBERED, _MAX_TERMS = 6000, 800
 _CANDIDATES = 4096
 _FILTER_DEPTH = 5.0  # the filter passes at least exp(-this) of any region, so none is shut off
 
 
 class Proposal:
-    """A mixture of Student's t distributions, thinned by a cubic fit to the log posterior.
+    """A mixture of Student's t distributions, thinned by a polynomial fit to the log posterior.
 
-    The mixture follows the chain's draws. The cubic is fitted to the density's values at every
-    point tried, which say far more than the draws do. A poor fit costs time but not accuracy: the
+    The mixture follows the chain's draws. The polynomial is fitted to the density's values at the
+    points tried, which say far more than the draws do. A poor fit costs time but not accuracy: the
     Metropolis-Hastings test uses the true posterior.
     """
 
@@ -59,8 +61,8 @@ class Proposal:
     def fit(self, chain: np.ndarray, random: Random) -> None:
         chain = chain[:: 1 + len(chain) // 20_000]
         size = chain.shape[1]
-        whole = Gaussian(chain.mean(0), np.atleast_2d(np.cov(chain.T)) + 1e-12 * np.eye(size))
-        scale = np.linalg.cholesky(whole.covariance)
+        scale = _scale(chain)
+        whole = Gaussian(chain.mean(0), scale @ scale.T)
         count = int(np.clip(len(np.unique(chain[:, 0])) // (3 * size**2 + 50), 1, 6))
         mixture = GaussianMixture(count, reg_covar=0.02, tol=0.01, random_state=random.integer())
         mixture.fit(np.linalg.solve(scale, (chain - whole.mean).T).T)
@@ -69,14 +71,14 @@ class Proposal:
             for mean, covariance in zip(mixture.means_, mixture.covariances_, strict=True)
         ]
         self._set_mixture(components, mixture.weights_, whole)
+        self._centre = ndtr(chain).mean(0)
+        self._whiten = np.linalg.inv(_scale(ndtr(chain))).T
         self._fit_filter()
 
     def _set_mixture(self, components: list[Gaussian], shares: np.ndarray, whole: Gaussian) -> None:
         self._parts = [multivariate_t(part.mean, part.covariance, df=20) for part in components]
         self._parts.append(multivariate_t(whole.mean, 1.5 * whole.covariance, df=5))
         self._shares = np.append(0.85 * shares / shares.sum(), 0.15)
-        self._centre = whole.mean
-        self._whiten = np.linalg.inv(np.linalg.cholesky(whole.covariance)).T
         self._stock = np.empty((0, len(whole.mean)))
         self._filter: np.ndarray | None = None
 
@@ -89,17 +91,23 @@ class Proposal:
         log_weights = values - log_mixture
         ceiling = np.quantile(log_weights, 0.99, method="lower")
         # Where the weight is tiny, it is enough to know that much.
-        target = np.maximum(log_weights - ceiling, -2 * _FILTER_DEPTH)
-        self._cubic = PolynomialFeatures(3, include_bias=False).fit(points)
-        features = self._features(points, log_mixture)
-        ridge = Ridge(alpha=1.0).fit(
-            features, target, sample_weight=np.exp(0.5 * target.clip(max=0))
-        )
+        target = np.maximum(log_weights - ceiling, -3 * _FILTER_DEPTH)
+        size, most_terms = points.shape[1], min(len(points) / 3, _MAX_TERMS)
+        degree = max(d for d in range(2, 7) if d == 2 or math.comb(size + d, d) <= most_terms)
+        self._polynomial = PolynomialFeatures(degree, include_bias=False).fit(points)
+        spread = (self._whitened(points) ** 2).mean(1)
+        importance = np.exp(0.5 * target.clip(max=0)) / (1 + (spread / 2) ** 2)
+        ridge = Ridge(alpha=1.0).fit(self._features(points, log_mixture), target, importance)
         self._filter = np.append(ridge.coef_, ridge.intercept_)
 
+    def _whitened(self, points: np.ndarray) -> np.ndarray:
+        # A likelihood is smoother in the prior's quantiles, which do not stretch near its edges.
+        return (ndtr(points) - self._centre) @ self._whiten
+
     def _features(self, points: np.ndarray, log_mixture: np.ndarray) -> np.ndarray:
-        white = (points - self._centre) @ self._whiten
-        return np.column_stack([self._cubic.transform(white), white**2 * white**2 / 4, log_mixture])
+        terms = self._polynomial.transform(self._whitened(points))
+        # These two are scaled up to escape the ridge's penalty.
+        return np.column_stack([terms, 5 * (points**2).sum(1), 10 * log_mixture])
 
     def _log_densities(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log of the mixture's density, and of the chance to pass the filter."""
@@ -109,3 +117,8 @@ class Proposal:
             return log_mixture, np.zeros_like(log_mixture)
         predicted = self._features(points, log_mixture) @ self._filter[:-1] + self._filter[-1]
         return log_mixture, predicted.clip(-_FILTER_DEPTH, 0)
+
+
+def _scale(points: np.ndarray) -> np.ndarray:
+    """The Cholesky factor of the points' covariance."""
+    return np.linalg.cholesky(np.atleast_2d(np.cov(points.T)) + 1e-14 * np.eye(points.shape[1]))

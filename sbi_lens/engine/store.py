@@ -65,7 +65,7 @@ class Store:
             arrays = {name: array[self._rows(block)] for name, array in self._arrays("r").items()}
             receipt = read_json(receipt_path(self.path / _RECEIPTS, block))
             intact = receipt["crc32"] == _checksum(arrays)
-        except (OSError, ValueError, RuntimeError):
+        except (OSError, KeyError, ValueError, RuntimeError):
             intact = False
         if not intact:
             raise InputError(
@@ -73,6 +73,13 @@ class Store:
                 "Run the same simulate command to repair it."
             )
         return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+    def delete(self) -> None:
+        """Removes the store's own files, and nothing else in its folder."""
+        for name in (*self.attributes["columns"], _RECEIPTS):
+            if (self.path / name).exists():
+                shutil.rmtree(self.path / name)
+        (self.path / "zarr.json").unlink()
 
     def __str__(self) -> str:
         failures = self.attributes["failed_rows"]
@@ -122,26 +129,27 @@ def fill_store(
 ) -> Store:
     """Create a store, or finish or repair one that has the same settings."""
     settings = {"simulator": simulator.model_dump(mode="json"), "seed": seed, "n_rows": n_rows}
-    path = path.absolute()
     if is_store(path) and overwrite:
-        shutil.rmtree(path)
-    if is_store(path):
+        Store._existing(path).delete()
+        store = _create(simulator, path, settings, device)
+    elif is_store(path):
         store = Store._existing(path)
         if changed := [key for key, value in settings.items() if store.attributes[key] != value]:
             raise InputError(
                 f"{path} holds a store with another {' and '.join(changed)}. "
                 "Choose another --out, or replace it with --overwrite."
             )
-        store._forget_damaged_blocks()
     elif path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an sbi_lens store. Choose another --out.")
     else:
         store = _create(simulator, path, settings, device)
 
+    group = zarr.open_group(path, mode="r+", use_consolidated=False)
+    _create_missing_arrays(group, store, simulator.batch_size)
+    store._forget_damaged_blocks()
     work = partial(store._write_block, simulator, device)
     receipts = map_blocks(work, store.n_blocks, path / _RECEIPTS, workers, "Simulating")
     failures = sum(receipt["failed_rows"] for receipt in receipts)
-    group = zarr.open_group(path, mode="r+", use_consolidated=False)
     group.update_attributes({"complete": True, "failed_rows": failures})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata|Object at")  # xarray wants it
@@ -153,26 +161,28 @@ def _create(
     simulator: Simulator, path: Path, settings: dict[str, Any], device: torch.device
 ) -> Store:
     names = list(simulate_rows(simulator, settings["seed"], 0, 1, device))
-    n_rows, chunk = settings["n_rows"], simulator.batch_size
+    chunk = simulator.batch_size
     # Enough blocks to keep workers busy, and few enough to keep the number of files down.
-    block_rows = chunk * min(max(n_rows // (16 * chunk), 1), _MAX_BATCHES_PER_BLOCK)
-    group = zarr.create_group(path)
-    group.create_group(_RECEIPTS)
-    for name in names:
+    block_rows = chunk * min(max(settings["n_rows"] // (16 * chunk), 1), _MAX_BATCHES_PER_BLOCK)
+    layout = {"block_rows": block_rows, "columns": names, "complete": False}
+    zarr.create_group(path, attributes=header("store") | settings | layout)
+    return Store._existing(path)
+
+
+def _create_missing_arrays(group: zarr.Group, store: Store, chunk_rows: int) -> None:
+    group.require_group(_RECEIPTS)
+    for name in (name for name in store.attributes["columns"] if name not in group):
         group.create_array(
             name,
-            shape=(n_rows,),
+            shape=(store.n_rows,),
             dtype="float32",
-            chunks=(chunk,),
-            shards=(block_rows,),
+            chunks=(chunk_rows,),
+            shards=(store.attributes["block_rows"],),
             fill_value=np.nan,
             compressors=[BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()],
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=["row"],
         )
-    layout = {"block_rows": block_rows, "columns": names, "complete": False}
-    group.update_attributes(header("store") | settings | layout)
-    return Store._existing(path)
 
 
 def _attributes(path: Path) -> dict[str, Any]:

@@ -73,9 +73,8 @@ class CircularLens:
 
         def remaining(x: Tensor) -> Tensor:
             mean, radial = self._at(x)
-            # Square roots make the approach to the peak linear.
-            below_peak = (peak_faintness - (mean - 1) * radial).clamp(min=0).sqrt()
-            return radial.where(at_caustic, below_peak - (peak_faintness - limit).abs().sqrt())
+            faintness = (mean - 1) * radial
+            return radial.where(at_caustic, _linear_near_peak(faintness, limit, peak_faintness))
 
         too_faint = self._outermost(faintness - limit).maximum(peak)
         inner = critical.where(at_caustic, too_faint)
@@ -93,11 +92,10 @@ class CircularLens:
 
         def remaining(x: Tensor) -> Tensor:
             offset = self._offset(x)
-            # Next to a caustic the offset is quadratic in x; this factor makes it linear.
-            roots = (selection.beta_max - torch.stack([offset, beta])).clamp(min=1e-9).sqrt()
-            return (offset - beta) / roots.sum(0).where(selection.at_caustic, 1.0)
+            near_caustic = _linear_near_peak(offset, beta, selection.beta_max)
+            return near_caustic.where(selection.at_caustic, offset - beta)
 
-        inner = find_root(remaining, self._from_kpc(selection.inner_limit), start, steps=5)
+        inner = find_root(remaining, self._from_kpc(selection.inner_limit), start, steps=6)
         return self._to_kpc(outer), self._to_kpc(inner)
 
     def _at(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,3 +127,9 @@ class CircularLens:
 
     def _from_kpc(self, radius: Tensor) -> Tensor:
         return torch.log(radius / self._unit)
+
+
+def _linear_near_peak(value: Tensor, target: Tensor | float, peak: Tensor) -> Tensor:
+    """value - target, scaled to stay linear in radius where value levels off at its peak."""
+    depths = (peak - value).clamp(min=1e-9).sqrt() + (peak - target).clamp(min=1e-9).sqrt()
+    return (value - target) / depths

@@ -5,12 +5,16 @@ from collections import defaultdict
 import numpy as np
 import torch
 
+from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.errors import some_of
 from sbi_lens.population.checks import STATISTICS
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
 from sbi_lens.population.fit import OK, OUTLIER, PopulationFit
+from sbi_lens.population.model import Lensing
+
+_LARGE_SAMPLE = 4000
 
 
 def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
@@ -45,6 +49,24 @@ def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
         if not check.passed
     ]
     return found + prior_limits(fit.posterior, prior)
+
+
+def lensing_cautions(lenses: Columns, lensing: Lensing) -> list[str]:
+    """Where the chosen use of the images is known to bias the fit."""
+    pairs = lenses["half_separation"].isfinite()
+    if lensing == "positions-unbounded":
+        return ["Sources are taken to be detectable at any offset, which biases most surveys."]
+    if lensing == "einstein-radius" and (lenses["ring"] == lenses["half_separation"]).any():
+        return [
+            "Half the image separation stands in for the Einstein radius, which biases large "
+            "samples. --lensing half-separation does not make that approximation."
+        ]
+    if lensing == "half-separation" and pairs.sum() > _LARGE_SAMPLE:
+        return [
+            f"Above {_LARGE_SAMPLE:,} lenses, ignoring the selection can bias a parameter by over "
+            "half a sigma. If the selection is known, set min_magnification in a config."
+        ]
+    return []
 
 
 def prior_limits(posterior: Posterior, prior: Prior) -> list[str]:

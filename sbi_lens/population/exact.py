@@ -16,7 +16,7 @@ from sbi_lens.population.quadrature import lay_panels, windows_around
 _COARSEST, _LEVEL_RATIO = 0.13, 1.6
 _SCOUT_SCALE = 1.5 * _COARSEST
 _SHARE_RANGE = (-12.0, 8.0)
-_LEAST_SHARE = 1e-5
+_LEAST_SHARE = 3e-5
 
 
 class Scout:
@@ -41,9 +41,9 @@ class Scout:
         for _, values in self._grid.log_likelihoods(widen(hyper, _COARSEST)):
             yield values.sum(1)
 
-    def windows(self, hyper: Columns) -> Columns:
+    def windows(self, hyper: Columns, least_share: float = _LEAST_SHARE) -> Columns:
         shares = self._grid.node_shares(widen(hyper, _COARSEST), "amax")
-        return windows_around(self.panels, shares > _LEAST_SHARE, n_rows(self.nodes.lenses))
+        return windows_around(self.panels, shares > least_share, n_rows(self.nodes.lenses))
 
 
 class ExactLikelihood:
@@ -58,11 +58,14 @@ class ExactLikelihood:
     def __init__(
         self, scout: Scout, focus: Columns, least_scale: float, refinement: int = 0
     ) -> None:
-        self._nodes, self._refinement = scout.nodes, refinement
+        self._nodes, self.refinement = scout.nodes, refinement
         self._focus, self._needed = focus, feature_scales(focus).amin(1)
         self._least_scale = max(least_scale, float(self._needed.min()))
         self._focus_levels = self._levels(focus)
-        self._windows = scout.windows(self._probes(0))
+        # What is pruned is lost from every lens alike, so more lenses must each lose less.
+        many = max(n_rows(scout.nodes.lenses) / 1000, 1.0)
+        self._least_share = _LEAST_SHARE / (many**2 * 10**refinement)
+        self._windows = scout.windows(self._probes(0), self._least_share)
         self._grids: list[Grid] = []
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -81,7 +84,7 @@ class ExactLikelihood:
         """The grid that each row needs."""
         scale = feature_scales(hyper).amin(0).clamp(self._least_scale).clamp(max=_COARSEST)
         levels = torch.log(_COARSEST / scale) / math.log(_LEVEL_RATIO)
-        return levels.ceil().long() + self._refinement
+        return levels.ceil().long() + self.refinement
 
     def _pieces(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         levels = self._levels(hyper)
@@ -96,12 +99,12 @@ class ExactLikelihood:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
         # Neither direction gets finer than anything in the focus needs.
-        needed = self._needed.clamp(max=_SCOUT_SCALE) / _LEVEL_RATIO**self._refinement
+        needed = self._needed.clamp(max=_SCOUT_SCALE) / _LEVEL_RATIO**self.refinement
         mass_scale, slope_scale = needed.clamp(min=scale).tolist()
         probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
         for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):
             shares = Grid(panels, lenses, model).node_shares(probes, "amax")
-            matter = shares > _LEAST_SHARE / 10**self._refinement
+            matter = shares > self._least_share
             kept.append(take(panels, matter.any(1)))
             mattered.append(matter[matter.any(1)])
         panels = concatenate(kept)
@@ -109,12 +112,15 @@ class ExactLikelihood:
         return Grid(panels, lenses, model)
 
     def _probes(self, level: int) -> Columns:
-        """Rows of the focus that will use this level or a finer one."""
+        """Rows that span the part of the focus which will use this level or a finer one."""
         # Few lenses give a broad posterior, which takes more rows to span.
-        count = min(max(24_000 // n_rows(self._nodes.lenses), 32), 256)
+        count = min(max(8000 // n_rows(self._nodes.lenses), 16), 64)
         finest_first = self._focus_levels.argsort(descending=True, stable=True)
-        users = finest_first[: max(count, int((self._focus_levels >= level).sum()))]
-        return take(self._focus, users[:: math.ceil(len(users) / count)])
+        users = finest_first[: max(2 * count, int((self._focus_levels >= level).sum()))]
+        values = torch.stack([column[users] for column in self._focus.values()])
+        spread = torch.arange(0, len(users), math.ceil(len(users) / count))
+        chosen = torch.cat([values.argmin(1), values.argmax(1), spread]).unique()
+        return take(self._focus, users[chosen])
 
 
 def feature_scales(hyper: Columns) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from sbi_lens.engine.columns import Columns, n_rows, take
@@ -20,6 +21,7 @@ from sbi_lens.population.nodes import Nodes
 MAX_GRID_ERROR = 0.15
 _FOCUS_DRAWS, _INFLATION = 512, 1.5
 _BLUR = 0.04
+_ATTEMPTS = 3
 _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
@@ -33,33 +35,32 @@ def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) ->
     }
     sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scale=1.3 * _BLUR)
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
-    latent = approximation.draw(random, _FOCUS_DRAWS, _INFLATION)
+    focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
+    likelihood = _focused(scout, prior, focus)
 
-    for refinement in (0, 1, 2):
-        likelihood = focused(scout, prior, prior.from_normal(latent), refinement)
+    for attempt in range(1, _ATTEMPTS + 1):
         posterior = sample(likelihood, prior, approximation, sampling, random)
         draws = prior.complete(posterior.thinned(_FOCUS_DRAWS))
-        error = _grid_error(scout, prior, likelihood, draws, refinement)
-        if error <= MAX_GRID_ERROR:
+        error = _grid_error(scout, prior, likelihood, draws)
+        if error <= MAX_GRID_ERROR or attempt == _ATTEMPTS:
             break
         log(f"The grids are off by {error:.2f} in log-likelihood: rebuilding them around the draws")
         latent = prior.to_normal(draws)
-        approximation = Gaussian(
-            latent.mean(0).numpy(), latent.T.cov().reshape(latent.shape[1], -1).numpy()
-        )
-        latent = torch.lerp(latent.mean(0), latent, _INFLATION)
+        approximation = Gaussian(latent.mean(0).numpy(), np.atleast_2d(latent.T.cov().numpy()))
+        focus = prior.from_normal(torch.lerp(latent.mean(0), latent, _INFLATION))
+        likelihood = _focused(scout, prior, focus, likelihood.refinement)
+        if _grid_error(scout, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
+            likelihood = _focused(scout, prior, focus, likelihood.refinement + 1)
     return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
 
 
-def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
+def _focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
     least_scatter = min(bounds(prior.variables[name])[0] for name in SCATTERS)
     # A steep trend with stellar mass narrows a scatter, as the grid sees it.
     return ExactLikelihood(scout, focus, least_scatter / 2, refinement)
 
 
-def _grid_error(
-    scout: Scout, prior: Prior, likelihood: ExactLikelihood, draws: Columns, refinement: int
-) -> float:
+def _grid_error(scout: Scout, prior: Prior, likelihood: ExactLikelihood, draws: Columns) -> float:
     """How much the log-likelihood scatters, over the draws, about its value on finer grids.
 
     It is measured on a part of the catalogue, at least a quarter, and scaled to the whole.
@@ -69,6 +70,6 @@ def _grid_error(
     part = slice(None, None, min(4, math.ceil(total / _CHECKED_LENSES)))
     draws = take(draws, slice(None, None, n_rows(draws) // _CHECKED_DRAWS))
     sample_scout = Scout(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
-    finer = focused(sample_scout, prior, draws, refinement + 1).per_lens(draws)
+    finer = _focused(sample_scout, prior, draws, likelihood.refinement + 1).per_lens(draws)
     errors = (likelihood.per_lens(draws)[:, part] - finer).sum(1)
     return float(errors.std()) * math.sqrt(total / finer.shape[1])

@@ -39,11 +39,13 @@ DESCRIPTIONS = {
     "gamma_trend": "trend of halo slope with stellar mass",
 }
 
+_OF_ASYMMETRY = ("asymmetry", "typical_ratio", "typical_faintness")
+
 # Chained in this order, the first three are the density of both images and the ratio.
 CONTEXTS = {
     "asymmetry": [*DESCRIPTIONS],
-    "separation": [*DESCRIPTIONS, "asymmetry"],
-    "ratio": [*DESCRIPTIONS, "asymmetry", "separation", "typical_ratio"],
+    "separation": [*DESCRIPTIONS, *_OF_ASYMMETRY],
+    "ratio": [*DESCRIPTIONS, *_OF_ASYMMETRY, "separation"],
     "ring": [*DESCRIPTIONS],
 }
 _SCALE = 4.0  # brings the spreads of the asymmetry and the ratio to about one
@@ -71,7 +73,8 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
     asymmetry = lenses["asymmetry"]
     radii = log_ring.exp() * torch.stack([torch.ones_like(root), 1 + asymmetry, 1 - asymmetry])
     enclosed, mass_slope = mass.at(radii)
-    radial = radial_eigenvalue(enclosed * per_mass / radii**2, mass_slope)
+    mean_convergence = enclosed * per_mass / radii**2
+    radial = radial_eigenvalue(mean_convergence, mass_slope)
     typical_ratio = softplus(radial[2] / radial[1], beta=5)
     share = halo.at(radii[0])[0] / enclosed[0]
 
@@ -97,6 +100,7 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         "dm_trend": seen["trend_dm"] * seen["sigma_mstar"],
         "gamma_trend": seen["trend_gamma"] * seen["sigma_mstar"],
         "typical_ratio": torch.asinh((typical_ratio - 1) / asymmetry),
+        "typical_faintness": torch.asinh((mean_convergence[2] - 1) * radial[2]),
         "asymmetry": _SCALE * (asymmetry - 0.4),
         "separation": (lenses["half_separation"].log() - log_ring) / spread,
         "ring": (lenses["ring"].log() - log_ring) / spread,

@@ -47,21 +47,21 @@ def fit_lenses(
 ) -> PopulationFit:
     """With an estimator the likelihood is neural, and without one it is exact."""
     log(f"Solving {len(names):,} lenses")
-    scout = Scout(Nodes(lenses, model, lensing))
-    reasons = impossible_lenses(scout, prior)
-    reasons |= dict.fromkeys(
-        lenses["ring"].isnan().nonzero()[:, 0].tolist(), "this mock is no lens"
-    )
-    if len(reasons) == len(names):
-        raise InputError(
-            f"The model can produce none of the lenses. For {names[0]}, {reasons[0]}. "
-            "Check the units and the columns with sbi-lens info."
-        )
+    no_images = lenses["ring"].isnan().tolist()
+    reasons = {row: "this mock is no lens" for row, absent in enumerate(no_images) if absent}
+    while True:
+        used = [row for row in range(len(names)) if row not in reasons]
+        if not used:
+            raise InputError(
+                f"The model can produce none of the lenses. For {names[0]}, {reasons[0]}. "
+                "Check the units and the columns with sbi-lens info."
+            )
+        kept = take(lenses, torch.tensor(used, device=random.device))
+        scout = Scout(Nodes(kept, model, lensing))
+        if not (impossible := impossible_lenses(scout, prior)):
+            break
+        reasons |= {used[index]: reason for index, reason in impossible.items()}
     statuses = [f"{LEFT_OUT}: {reasons[i]}" if i in reasons else OK for i in range(len(names))]
-    used = [i for i in range(len(names)) if i not in reasons]
-    if reasons:
-        lenses = take(lenses, torch.tensor(used, device=random.device))
-        scout = Scout(Nodes(lenses, model, lensing))
 
     if estimator is None:
         posterior = fit_exact(scout, prior, sampling, random)
@@ -82,5 +82,5 @@ def fit_lenses(
     table = {name: torch.full((len(names),), torch.nan) for name in found}
     for name, values in found.items():
         table[name][used] = values.cpu()
-    checks = predictive_checks(lenses, model, lensing, prior, posterior, random)
+    checks = predictive_checks(kept, model, lensing, prior, posterior, random)
     return PopulationFit(posterior, checks, table, statuses)

@@ -17,7 +17,7 @@ from sbi_lens.physics.distances import lensing_scales, r200
 from sbi_lens.physics.profile import Profile
 from sbi_lens.physics.stars import de_vaucouleurs
 from sbi_lens.population.lenses import image_shape
-from sbi_lens.population.model import HyperPrior, Model, Slopes
+from sbi_lens.population.model import HyperPrior, MagnificationLimit, Model, Slopes
 
 _MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
 
@@ -29,7 +29,6 @@ class Observing(Settings):
     z_source: Variable = 1.5  # drawn from the part that lies behind the lens
     log_mstar_err: Variable = 0.15
     radial_mag_ratio_err: Variable = 0.05
-    min_magnification: float = Field(1.0, ge=0.01, le=20)  # of the second image
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
@@ -64,6 +63,7 @@ class PopulationSimulator(Settings):
     model: Model
     hyper: HyperPrior
     observing: Observing
+    min_magnification: MagnificationLimit
     contraction: Contraction | None = None  # None for gNFW haloes
 
     def __call__(self, random: Random) -> Columns:
@@ -116,7 +116,7 @@ class PopulationSimulator(Settings):
             halo = contracted_halo(self.model, self.contraction, galaxies)
         else:
             halo = gnfw_halo(self.model, galaxies)
-        lensed = lens_sources(halo, galaxies, self.observing.min_magnification)
+        lensed = lens_sources(halo, galaxies, self.min_magnification)
         return lensed | {"log_mdm5": haloes.aperture_mass(halo).log10()}
 
 

@@ -5,7 +5,7 @@ calls them with one set of hyper-parameters for each lens, and the likelihoods w
 """
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -18,6 +18,7 @@ from sbi_lens.physics import haloes
 
 ModelName = Literal["extended", "base"]
 Lensing = Literal["positions", "positions-unbounded", "einstein-radius", "half-separation"]
+MagnificationLimit = Annotated[float, Field(ge=0.01, le=20)]  # of the second image
 
 TRENDS = ("beta_dm", "xi_dm", "beta_gamma", "xi_gamma")  # zero in the base model
 SCATTERS = ("sigma_dm", "sigma_gamma", "sigma_mstar", "sigma_reff")
@@ -68,7 +69,7 @@ class Model(Settings):
     pivot: float = Field(11.5, ge=9, le=13)  # log M* at which the scaling relations are quoted
     scale_radius: float = Field(100.0, ge=10, le=1000)  # kpc
     slope_range: tuple[float, float] = (0.8, 1.8)
-    min_magnification: float | None = Field(None, ge=0.01, le=20)  # of the second image, if known
+    min_magnification: MagnificationLimit | None = None  # if the selection is known
     h0: float = Field(70.0, ge=20, le=150)
     omega_m: float = Field(0.3, ge=0.05, le=1)
 

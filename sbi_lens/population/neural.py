@@ -62,9 +62,7 @@ class NeuralLikelihood:
         for lenses in self._parts(_REPLICAS):
             copies = {name: values.repeat(_REPLICAS) for name, values in lenses.items()}
             each = {name: value.detach().expand(n_rows(copies)) for name, value in point.items()}
-            mocks = replicate(
-                self._model, each, copies, random, trained_on.observing.min_magnification
-            )
+            mocks = replicate(self._model, each, copies, random, trained_on.min_magnification)
             mocks = take(mocks, ~failed({"ring": mocks["ring"]}))
             log_density = self._log_lensing(*self._pairs(point, mocks)).sum() / _REPLICAS
             total += torch.cat(torch.autograd.grad(log_density, list(point.values())))
@@ -161,7 +159,7 @@ def check_estimator(estimator: Estimator, model: Model, lensing: Lensing) -> Non
         for name in ("scale_radius", "slope_range")
     }
     if lensing == "positions":
-        pairs["min_magnification"] = trained_on.observing.min_magnification, model.min_magnification
+        pairs["min_magnification"] = trained_on.min_magnification, model.min_magnification
     for name, (trained, wanted) in pairs.items():
         if trained != wanted:
             raise InputError(

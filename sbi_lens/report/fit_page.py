@@ -1,5 +1,7 @@
 """The report of one population fit."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from sbi_lens.population.checks import MIN_LENSES
@@ -13,10 +15,10 @@ _LISTED_LENSES = 100
 
 
 def fit_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
-    summary, settings = result.summary, result.summary["settings"]
+    summary, source = result.summary, Path(result.summary["settings"]["input"]).name
     lead = [
-        f"{summary['n_lenses_fitted']:,} of the {summary['n_lenses']:,} lenses in "
-        f"{settings['input']}: {result.label}.",
+        f"{summary['n_lenses_fitted']:,} of the {summary['n_lenses']:,} lenses in {source}: "
+        f"{result.label}.",
         result.convergence,
         SCOPE,
     ]
@@ -70,12 +72,7 @@ def _lenses_section(lenses: pd.DataFrame, catalogue: pd.DataFrame) -> Section:
 def _settings_table(result: PopulationResult) -> Table:
     settings = result.summary["settings"]
     fixed = {name: value for name, value in result.prior if isinstance(value, float)}
-    values = (
-        settings["model"]
-        | fixed
-        | {key: settings[key] for key in ("estimator", "seed")}
-        | result.summary["diagnostics"]
-    )
+    values = settings["model"] | fixed | {"seed": settings["seed"]} | result.summary["diagnostics"]
     rows = [
         [name, f"{value:.5g}" if isinstance(value, float) else str(value)]
         for name, value in values.items()

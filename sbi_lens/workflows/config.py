@@ -15,7 +15,14 @@ from sbi_lens.engine.training_settings import Architecture, Schedule
 from sbi_lens.errors import InputError
 from sbi_lens.population.fit import Method
 from sbi_lens.population.mocks import Contraction, Observing, PopulationSimulator
-from sbi_lens.population.model import LIGHT, HyperPrior, Lensing, Model, ModelName
+from sbi_lens.population.model import (
+    LIGHT,
+    HyperPrior,
+    Lensing,
+    MagnificationLimit,
+    Model,
+    ModelName,
+)
 
 Purpose = Literal["survey", "training"]
 MAX_MOCKS = 10**10
@@ -39,7 +46,11 @@ _PAPER_POPULATION = {
 }
 
 
-class Survey(Observing):
+class _Mocks(Observing):
+    min_magnification: MagnificationLimit | None = None  # by default the model's, or else 1
+
+
+class Survey(_Mocks):
     """Mock lenses of one population."""
 
     n_lenses: int = Field(1000, ge=1, le=MAX_MOCKS)
@@ -59,7 +70,7 @@ class Survey(Observing):
         return self
 
 
-class Training(Observing, Architecture, Schedule):
+class Training(_Mocks, Architecture, Schedule):
     """Mock lenses with hyper-parameters of their own, and the network that learns from them."""
 
     n_lenses: int = Field(2_000_000, ge=1000, le=MAX_MOCKS)
@@ -108,14 +119,14 @@ class Config(Settings):
         else:
             hyper = self.prior.model_copy(update=section.hyper)
         observing = {name: getattr(section, name) for name in Observing.model_fields}
-        if "min_magnification" not in section.model_fields_set and self.model.min_magnification:
-            observing["min_magnification"] = self.model.min_magnification
+        limit = section.min_magnification or self.model.min_magnification or 1.0
         contracted = purpose == "survey" and self.survey.halo == "contracted"
         return PopulationSimulator(
             purpose=purpose,
             model=self.model,
             hyper=hyper,
             observing=Observing(**observing),
+            min_magnification=limit,
             contraction=self.survey.contraction if contracted else None,
         )
 

@@ -12,7 +12,7 @@ from sbi_lens.engine.devices import resolve_device, torch_threads
 from sbi_lens.engine.formats import header
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.population.cautions import cautions
+from sbi_lens.population.cautions import cautions, lensing_cautions
 from sbi_lens.population.fit import LEFT_OUT, Method, fit_lenses
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import Lensing, Model, ModelName
@@ -77,7 +77,7 @@ def fit_population(
             names, lenses, settings.model, lensing, prior, settings.sampling, network, random
         )
 
-    warnings = cautions(fit, names, prior) + catalogue.warnings
+    warnings = cautions(fit, names, prior) + lensing_cautions(lenses, lensing) + catalogue.warnings
     if "radial_mag_ratio" in given:
         unused = (
             (given["radial_mag_ratio"].isfinite() & lenses["ratio"].isnan())

@@ -60,8 +60,9 @@ def load_result(path: str | Path) -> PopulationResult:
         check_header(summary, "result", folder)
         posterior = Posterior.load(folder / _POSTERIOR, summary["diagnostics"])
         lenses = pd.read_csv(
-            folder / _LENSES, converters={"name": lambda name: _ESCAPED.sub("", name)}
+            folder / _LENSES, dtype={"name": str}, keep_default_na=False, na_values=[""]
         )
+        lenses["name"] = lenses["name"].map(lambda name: _ESCAPED.sub("", name))
         checks = {name: Check(**check) for name, check in read_json(folder / _CHECKS).items()}
     except InputError:
         raise

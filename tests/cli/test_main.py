@@ -1,0 +1,44 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def command(tmp_path):
+    program = Path(sys.executable).with_name("sbi-lens")
+    return lambda line: subprocess.run(
+        [program, *line.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, sbi_lens.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_simulate_then_fit(command, tmp_path):
+    (tmp_path / "short.toml").write_text("[sampling]\neffective_draws = 100\n")
+    assert "30 rows" in command("simulate short.toml -n 30 --seed 4 --out mocks").stdout
+    assert json.loads(command("info mocks --json").stdout)["seed"] == 4
+    done = command(
+        "fit population mocks --config short.toml --model base --ignore-magnification --out fit"
+    )
+    assert done.returncode == 0
+    assert "exact, base model, half-separation, no magnifications" in done.stdout
+    assert "Converged" in done.stdout
+    assert "Sampling" in done.stderr
+    assert "Warning" not in done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fit", "mocks", "short.toml"]
+
+
+def test_bad_input_gives_a_message_and_no_traceback(command, tmp_path):
+    (tmp_path / "lenses.txt").write_text(
+        "zd z_source theta_e log_mstar log_mstar_err r_eff\n0.5 0.2 1 11 0.1 1\n"
+    )
+    done = command("fit population lenses.txt --column z_lens=zd --out fit")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("Error: lenses.txt, row 1 (line 2), column z_source")
+    assert not (tmp_path / "fit").exists()

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import sbi_lens
+from sbi_lens.engine.simulator import simulate_rows
+from sbi_lens.workflows.config import Config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of other people's lenses, which the project does not ship."""
+    if not os.environ.get("SBI_LENS_REFERENCE_DATA"):
+        pytest.skip("SBI_LENS_REFERENCE_DATA is not set")
+    return Path(os.environ["SBI_LENS_REFERENCE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def paper():
+    return sbi_lens.load_config("sonnenfeld2021")
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """gNFW mocks with mixed redshifts, the paper's prior, and short chains."""
+    values = sbi_lens.load_config("quickstart").model_dump()
+    return Config(**values | {"sampling": {"effective_draws": 300}})
+
+
+@pytest.fixture(scope="session")
+def survey(quick):
+    """Gives the first n lenses of a mock survey, as columns."""
+    return lambda n, seed=1: simulate_rows(quick.simulator("survey"), seed, 0, n)
