@@ -19,6 +19,10 @@ def device_of(columns: Mapping[str, Tensor]) -> torch.device:
     return next(iter(columns.values())).device
 
 
+def to_device(columns: Mapping[str, Tensor], device: torch.device) -> Columns:
+    return {name: values.to(device) for name, values in columns.items()}
+
+
 def take(columns: Mapping[str, Tensor], rows: Tensor | slice) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
 

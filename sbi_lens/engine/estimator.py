@@ -76,7 +76,7 @@ class Estimator(nn.Module):
             "ranges": self.ranges,
             "provenance": self.provenance,
         }
-        tensors = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         with replacing(path) as partial:
             partial.write_bytes(save(tensors, {"sbi_lens": json.dumps(record)}))
 

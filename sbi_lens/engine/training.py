@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from sbi_lens.engine.columns import Columns, n_rows, split, take
+from sbi_lens.engine.columns import Columns, n_rows, split, take, to_device
+from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.estimator import Estimator
 from sbi_lens.engine.progress import progress_bar
 from sbi_lens.engine.random import Random
@@ -23,7 +24,7 @@ def train_estimator(
     """`epoch` gives the blocks of a numbered pass. `held_out` sets scales and scores the result."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(random.integer())
-        estimator = Estimator(contexts, architecture, held_out).to(random.device)
+        estimator = Estimator(contexts, architecture, to_device(held_out, CPU)).to(random.device)
     optimiser = torch.optim.Adam(estimator.parameters(), betas=(0.9, 0.99), fused=True)
     total, seen = schedule.epochs * rows_per_epoch, 0
 
@@ -52,4 +53,4 @@ def train_estimator(
         "examples_seen": seen,
         "held_out_loss": float(estimator.loss(held_out).mean()),
     }
-    return estimator
+    return estimator.cpu()

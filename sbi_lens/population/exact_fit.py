@@ -30,9 +30,8 @@ def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) ->
     approximation = laplace(scout, prior)
     # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
     focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
-    focus |= {
-        name: focus[name] * random.uniform(_FOCUS_DRAWS) for name in ("sigma_dm", "sigma_gamma")
-    }
+    for name in ("sigma_dm", "sigma_gamma"):
+        focus[name] = focus[name] * random.uniform(_FOCUS_DRAWS).cpu()
     sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scale=1.3 * _BLUR)
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
     focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))

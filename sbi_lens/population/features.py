@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from sbi_lens.engine.columns import Columns, in_batches, n_rows, take
+from sbi_lens.engine.columns import Columns, in_batches, n_rows, take, to_device
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.random import Random
 from sbi_lens.engine.simulator import failed
@@ -116,7 +116,7 @@ def _even(sigma: Tensor) -> Tensor:
 
 def training_examples(simulator: PopulationSimulator, random: Random, mocks: Columns) -> Columns:
     """Mocks as the network sees them, with fresh noise, and without those that are no lenses."""
-    mocks = {name: values.to(random.device) for name, values in mocks.items()}
+    mocks = to_device(mocks, random.device)
     mass_pull, ratio_pull = random.normal(2, n_rows(mocks))
     mocks |= {
         "log_mstar": mocks["true_log_mstar_sps"] + mocks["log_mstar_err"] * mass_pull,

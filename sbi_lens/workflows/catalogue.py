@@ -1,6 +1,5 @@
 """A population catalogue, in our names and units, with every row checked."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from sbi_lens.engine.columns import Columns
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
+from sbi_lens.workflows.column_names import column_key, match_columns, suggest
 from sbi_lens.workflows.tables import (
     RawTable,
     TableLike,
     check_rows,
-    column_key,
     read_table,
     to_numbers,
 )
@@ -79,7 +78,7 @@ def read_catalogue(
         if from_store
         else read_table(source, [*COLUMNS, *renames.values()], MAX_LENSES)
     )
-    theirs, warnings = _match_columns(raw, renames)
+    theirs, warnings = _find_columns(raw, renames)
 
     given = raw.cells[theirs["name"]].fillna("") if "name" in theirs else [""] * len(raw.cells)
     names = [str(name).strip() or str(row) for row, name in enumerate(given, 1)]
@@ -118,46 +117,33 @@ def _read_store(path: Path) -> RawTable:
     )
 
 
-def _match_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, str], list[str]]:
+def _find_columns(raw: RawTable, renames: dict[str, str]) -> tuple[dict[str, str], list[str]]:
     """The file's name for each of our columns that it has, and warnings about near misses."""
-    present, theirs = list(raw.cells.columns), {}
-    claimed = {column_key(name) for name in renames.values()}
-    for ours in COLUMNS:
-        wanted = renames.get(ours, ours)
-        matches = [name for name in present if column_key(name) == column_key(wanted)]
-        if ours in renames and wanted in matches:
-            matches = [name for name in matches if name == wanted]
-        if len(matches) > 1:
-            raise InputError(
-                f"{raw.origin}: columns {' and '.join(matches)} could each be {ours}. Rename one."
-            )
-        if matches and (ours in renames or ours not in claimed):
-            theirs[ours] = matches[0]
-    spare = {column_key(name): name for name in present if name not in theirs.values()}
-
-    def guess(name: str, cutoff: float) -> str | None:
-        close = difflib.get_close_matches(column_key(name), spare, n=1, cutoff=cutoff)
-        return spare[close[0]] if close else None
-
+    present = list(raw.cells.columns)
+    theirs = match_columns(present, COLUMNS, renames, raw.origin)
+    spare = [name for name in present if name not in theirs.values()]
     has_images = "theta_1" in theirs or "theta_2" in theirs
-    needed = [*renames, *_REQUIRED, *(("theta_1", "theta_2") if has_images else ("theta_e",))]
-    needed += ["radial_mag_ratio_err"] * ("radial_mag_ratio" in theirs)
-    missing = [
-        f"{raw.origin} has no column "
-        f"{renames.get(ours, ours)}{' (or theta_1 and theta_2)' * (ours == 'theta_e')}. "
-        "If it has another name, add --column "
-        f"{ours}={guess(renames.get(ours, ours), 0.5) or 'NAME'}"
-        for ours in dict.fromkeys(needed)
-        if ours not in theirs
-    ]
-    if missing:
-        raise InputError("\n".join([*missing, f"Its columns are: {some_of(present, 40)}"]))
-    return theirs, [
-        f"Column {close} was not used. If it is {ours}, add --column {ours}={close}."
-        for ours in ("theta_1", "theta_2", "radial_mag_ratio")
-        if ours not in theirs
-        and (close := guess(ours, 0.7 if ours == "radial_mag_ratio" else 0.85))
-    ]
+    needed = {*renames, *_REQUIRED, *(("theta_1", "theta_2") if has_images else ("theta_e",))}
+    if "radial_mag_ratio" in theirs:
+        needed.add("radial_mag_ratio_err")
+    errors, warnings = [], []
+    for ours in (name for name in COLUMNS if name not in theirs):
+        close = suggest(ours, spare)
+        if ours in needed:
+            absent = renames.get(
+                ours, "theta_e, nor theta_1 and theta_2" if ours == "theta_e" else ours
+            )
+            errors.append(
+                f"{raw.origin} has no column {absent}. "
+                f"If it has another name, add --column {ours}={close or 'NAME'}"
+            )
+        elif close and ours in ("theta_1", "theta_2", "radial_mag_ratio"):
+            warnings.append(
+                f"Column {close} was not used. If it is {ours}, add --column {ours}={close}."
+            )
+    if errors:
+        raise InputError("\n".join([*errors, f"Its columns are: {some_of(present, 40)}"]))
+    return theirs, warnings
 
 
 def _convert(
@@ -170,13 +156,10 @@ def _convert(
     unit = units.Unit(str(stated).strip().replace('"', "arcsec"), parse_strict="silent")
     if name == "log_mstar" and unit.is_equivalent(units.Msun):
         # Logarithms are often labelled with the unit of the mass itself.
-        is_linear = not isinstance(unit, units.LogUnit) and (
-            unit != units.Msun or np.nanmedian(column) > 1e3
-        )
+        if unit == units.Msun and np.nanmedian(column) < 1000:
+            return column
         with np.errstate(all="ignore"):
-            return (
-                np.log10(unit.to(units.Msun, column)) if is_linear or unit != units.Msun else column
-            )
+            return np.log10(unit.to(units.Msun, column))
     if name not in _ANGLES:
         return column
     if unit.is_equivalent(units.arcsec):

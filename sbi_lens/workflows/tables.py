@@ -1,7 +1,6 @@
 """Reads tables as astronomers keep them, into cells that remember where they came from."""
 
 import csv
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.workflows.column_names import column_key, unit_in
 
 TableLike = Any  # a path, a pandas or astropy table, or a mapping of names to arrays
 
@@ -23,7 +23,6 @@ _ASTROPY_FORMATS = {
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _HEADER_SEARCH_LINES = 200
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "...")
-_UNIT_IN_NAME = re.compile(r"(.+?)\s*[\[(](.+)[\])]")
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,6 @@ class RawTable:
     units: dict[str, Any] = field(default_factory=dict)
     lines: list[int] | None = None  # of each row, in a text file
     warnings: list[str] = field(default_factory=list)
-
-
-def column_key(name: str) -> str:
-    """What is left of a column's name without its letter case, spacing and unit."""
-    with_unit = _UNIT_IN_NAME.fullmatch(name.strip())
-    return re.sub(r"[\s_-]+", "_", (with_unit[1] if with_unit else name).strip().casefold())
 
 
 def read_table(source: TableLike, expected: Iterable[str], max_rows: int) -> RawTable:
@@ -57,8 +50,8 @@ def read_table(source: TableLike, expected: Iterable[str], max_rows: int) -> Raw
         )
     check_rows(len(table.cells), max_rows, table.origin)
     for name in table.cells:
-        if with_unit := _UNIT_IN_NAME.fullmatch(name.strip()):
-            table.units.setdefault(name, with_unit[2])
+        if unit := unit_in(name):
+            table.units.setdefault(name, unit)
     return table
 
 

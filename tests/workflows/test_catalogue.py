@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -114,6 +115,16 @@ def test_columns_can_be_renamed_and_swapped(read):
     pd.testing.assert_frame_equal(found.table, EXPECTED)
     with pytest.raises(InputError, match="OURS=THEIRS"):
         read(CLEAN, columns={"zd": "z_lens"})
+
+
+def test_suggestions_are_right_and_a_unit_in_a_name_is_honoured(read):
+    text = "zd zs Reff_mas theta_Ein lMstar_err lMstar_Chab\n0.2 0.9 2300 1.0 0.1 11.3\n"
+    with pytest.raises(InputError) as error:
+        read(text)
+    found = read(text, columns=dict(re.findall(r"--column (\w+)=(\w+)", str(error.value))))
+    expected = {"z_lens": 0.2, "z_source": 0.9, "r_eff": 2.3, "theta_e": 1.0}
+    expected |= {"log_mstar": 11.3, "log_mstar_err": 0.1}
+    assert found.table.drop(columns="name").iloc[0].to_dict() == pytest.approx(expected)
 
 
 def test_nothing_is_passed_over_in_silence(read):
