@@ -1,6 +1,7 @@
 """Starts the Dask cluster that work is spread over."""
 
 import logging
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -43,7 +44,13 @@ def local_cluster(workers: int) -> Iterator["Client"]:
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        # Ctrl-C reaches the workers too, and each would print a traceback. The driver stops them.
+        client.run(_ignore_interrupts)
         yield client
+
+
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """emcee with proposals shaped like the posterior, run until it has converged."""
 
+from collections.abc import Sequence
+
 import emcee
 import numpy as np
 import torch
@@ -25,14 +27,23 @@ class Sampling(Settings):
 
 
 def sample(
-    likelihood: LogLikelihood, prior: Prior, start: Gaussian, settings: Sampling, random: Random
+    likelihood: LogLikelihood,
+    prior: Prior,
+    start: Gaussian,
+    settings: Sampling,
+    random: Random,
+    tails: Sequence[Gaussian] = (),
 ) -> Posterior:
     """Sample in rounds of growing length, fitting the proposal to the chain after each.
 
     Most steps are independent proposals, which need a few calls for each effective draw. The rest
     are differential-evolution steps, which free walkers from places that the proposal misses.
+    `tails` are far parts of the posterior that proposals must keep visiting.
     """
-    size, proposal = len(start.mean), Proposal(start)
+    size, proposal = (
+        len(start.mean),
+        Proposal(start, tails),
+    )
 
     def density(points: np.ndarray) -> np.ndarray:
         values = log_posterior(likelihood, prior, points)

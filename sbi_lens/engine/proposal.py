@@ -1,6 +1,7 @@
 """An independence proposal that learns the posterior's shape as the chain runs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import logsumexp, ndtr
@@ -14,7 +15,9 @@ from sbi_lens.engine.random import Random
 
 _REMEMBERED, _MAX_TERMS = 6000, 800
 _CANDIDATES = 4096
-_FILTER_DEPTH = 5.0  # the filter passes at least exp(-this) of any region, so none is shut off
+# The proposal aims at the posterior to this power: wider, so that it runs ahead into curved tails.
+_TEMPERING = 0.8
+_FILTER_DEPTH = 6.0  # the filter passes at least exp(-this) of any region, so none is shut off
 
 
 class Proposal:
@@ -25,7 +28,9 @@ class Proposal:
     Metropolis-Hastings test uses the true posterior.
     """
 
-    def __init__(self, start: Gaussian) -> None:
+    def __init__(self, start: Gaussian, tails: Sequence[Gaussian]) -> None:
+        """The Gaussians in `tails` stay in the mixture, wherever the chain goes."""
+        self._tails = [multivariate_t(tail.mean, 1.3 * tail.covariance, df=8) for tail in tails]
         self._tried: list[tuple[np.ndarray, np.ndarray]] = []
         self._stock: np.ndarray  # points drawn in advance
         self._set_mixture([start], np.ones(1), start)
@@ -59,39 +64,42 @@ class Proposal:
         self._tried.append((points.copy(), log_posterior.copy()))
 
     def fit(self, chain: np.ndarray, random: Random) -> None:
-        chain = chain[:: 1 + len(chain) // 20_000]
-        size = chain.shape[1]
+        points, values = (
+            np.concatenate(part)[-_REMEMBERED:] for part in zip(*self._tried, strict=True)
+        )
+        self._tried, size = [(points, values)], chain.shape[1]
+        # Rejected points that are not far down say where the posterior goes on beyond the chain.
+        near = points[values > values.max() - size / 2 - 2.5 * math.sqrt(size) - 2]
+        chain = np.concatenate([chain[:: 1 + len(chain) // _REMEMBERED], near])
         scale = _scale(chain)
         whole = Gaussian(chain.mean(0), scale @ scale.T)
         count = int(np.clip(len(np.unique(chain[:, 0])) // (3 * size**2 + 50), 1, 6))
         mixture = GaussianMixture(count, reg_covar=0.02, tol=0.01, random_state=random.integer())
         mixture.fit(np.linalg.solve(scale, (chain - whole.mean).T).T)
         components = [
-            Gaussian(whole.mean + scale @ mean, 1.15 * scale @ covariance @ scale.T)
+            Gaussian(whole.mean + scale @ mean, 1.4 * scale @ covariance @ scale.T)
             for mean, covariance in zip(mixture.means_, mixture.covariances_, strict=True)
         ]
         self._set_mixture(components, mixture.weights_, whole)
         self._centre = ndtr(chain).mean(0)
         self._whiten = np.linalg.inv(_scale(ndtr(chain))).T
-        self._fit_filter()
+        self._fit_filter(points, values)
 
     def _set_mixture(self, components: list[Gaussian], shares: np.ndarray, whole: Gaussian) -> None:
-        self._parts = [multivariate_t(part.mean, part.covariance, df=20) for part in components]
-        self._parts.append(multivariate_t(whole.mean, 1.5 * whole.covariance, df=5))
-        self._shares = np.append(0.85 * shares / shares.sum(), 0.15)
+        self._parts = [multivariate_t(part.mean, part.covariance, df=8) for part in components]
+        self._parts.append(multivariate_t(whole.mean, 2.5 * whole.covariance, df=5))
+        self._parts += self._tails
+        shares = np.concatenate([0.8 * shares / shares.sum(), [0.2], [0.1] * len(self._tails)])
+        self._shares = shares / shares.sum()
         self._stock = np.empty((0, len(whole.mean)))
         self._filter: np.ndarray | None = None
 
-    def _fit_filter(self) -> None:
-        points, values = (
-            np.concatenate(part)[-_REMEMBERED:] for part in zip(*self._tried, strict=True)
-        )
-        self._tried = [(points, values)]
+    def _fit_filter(self, points: np.ndarray, values: np.ndarray) -> None:
         log_mixture = self._log_densities(points)[0]
-        log_weights = values - log_mixture
-        ceiling = np.quantile(log_weights, 0.99, method="lower")
+        log_weights = _TEMPERING * values - log_mixture
+        ceiling = np.quantile(log_weights, 0.995, method="lower")
         # Where the weight is tiny, it is enough to know that much.
-        target = np.maximum(log_weights - ceiling, -3 * _FILTER_DEPTH)
+        target = np.maximum(log_weights - ceiling, -2.5 * _FILTER_DEPTH)
         size, most_terms = points.shape[1], min(len(points) / 3, _MAX_TERMS)
         degree = max(d for d in range(2, 7) if d == 2 or math.comb(size + d, d) <= most_terms)
         self._polynomial = PolynomialFeatures(degree, include_bias=False).fit(points)

@@ -114,7 +114,7 @@ class ExactLikelihood:
     def _probes(self, level: int) -> Columns:
         """Rows that span the part of the focus which will use this level or a finer one."""
         # Few lenses give a broad posterior, which takes more rows to span.
-        count = min(max(8000 // n_rows(self._nodes.lenses), 16), 64)
+        count = min(max(8000 // n_rows(self._nodes.lenses), 24), 64)
         finest_first = self._focus_levels.argsort(descending=True, stable=True)
         users = finest_first[: max(2 * count, int((self._focus_levels >= level).sum()))]
         values = torch.stack([column[users] for column in self._focus.values()])

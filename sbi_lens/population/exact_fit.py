@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from sbi_lens.engine.columns import Columns, n_rows, take
-from sbi_lens.engine.laplace import Gaussian, laplace
+from sbi_lens.engine.laplace import Gaussian, laplace, upper_tails
 from sbi_lens.engine.mcmc import Sampling, sample
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior, bounds
 from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
 from sbi_lens.population.exact import ExactLikelihood, Scout
-from sbi_lens.population.model import SCATTERS, widen
+from sbi_lens.population.model import HALO_SCATTERS, SCATTERS, widen
 from sbi_lens.population.nodes import Nodes
 
 # An error in the log-likelihood that scatters by x over the posterior moves no mean by more than
@@ -21,24 +21,20 @@ from sbi_lens.population.nodes import Nodes
 MAX_GRID_ERROR = 0.15
 _FOCUS_DRAWS, _INFLATION = 512, 1.5
 _BLUR = 0.04
-_ATTEMPTS = 3
+_MAX_MOVES, _ATTEMPTS = 20, 3
 _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
 def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) -> Posterior:
     log("Finding the mode")
-    approximation = laplace(scout, prior)
-    # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
-    focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
-    for name in ("sigma_dm", "sigma_gamma"):
-        focus[name] = focus[name] * random.uniform(_FOCUS_DRAWS).cpu()
-    sharper = ExactLikelihood(scout, widen(focus, _BLUR), least_scale=1.3 * _BLUR)
-    approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
-    focus = prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
-    likelihood = _focused(scout, prior, focus)
+    likelihood, approximation = _find_mode(scout, prior, random)
+    if tails := upper_tails(likelihood, prior, approximation, HALO_SCATTERS):
+        parts = [approximation, *tails]
+        latent = torch.cat([part.draw(random, _FOCUS_DRAWS // 2, _INFLATION) for part in parts])
+        likelihood = _focused(scout, prior, prior.from_normal(latent))
 
     for attempt in range(1, _ATTEMPTS + 1):
-        posterior = sample(likelihood, prior, approximation, sampling, random)
+        posterior = sample(likelihood, prior, approximation, sampling, random, tails)
         draws = prior.complete(posterior.thinned(_FOCUS_DRAWS))
         error = _grid_error(scout, prior, likelihood, draws)
         if error <= MAX_GRID_ERROR or attempt == _ATTEMPTS:
@@ -51,6 +47,28 @@ def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) ->
         if _grid_error(scout, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
             likelihood = _focused(scout, prior, focus, likelihood.refinement + 1)
     return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
+
+
+def _find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelihood, Gaussian]:
+    """The Gaussian at the mode, and a likelihood whose focus holds it."""
+    approximation = laplace(scout, prior)
+
+    def focus() -> Columns:
+        return prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
+
+    # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
+    rows = focus()
+    for name in HALO_SCATTERS:
+        rows[name] = rows[name] * random.uniform(_FOCUS_DRAWS).cpu()
+    sharper = ExactLikelihood(scout, widen(rows, _BLUR), least_scale=1.3 * _BLUR)
+    approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
+
+    for _ in range(_MAX_MOVES):
+        likelihood, before = _focused(scout, prior, focus()), approximation
+        approximation = laplace(likelihood, prior, before)
+        if np.all((approximation.mean - before.mean) ** 2 < 2.5**2 * before.covariance.diagonal()):
+            break
+    return likelihood, approximation
 
 
 def _focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:

@@ -21,7 +21,8 @@ Lensing = Literal["positions", "positions-unbounded", "einstein-radius", "half-s
 MagnificationLimit = Annotated[float, Field(ge=0.01, le=20)]  # of the second image
 
 TRENDS = ("beta_dm", "xi_dm", "beta_gamma", "xi_gamma")  # zero in the base model
-SCATTERS = ("sigma_dm", "sigma_gamma", "sigma_mstar", "sigma_reff")
+HALO_SCATTERS = ("sigma_dm", "sigma_gamma")
+SCATTERS = (*HALO_SCATTERS, "sigma_mstar", "sigma_reff")
 LIGHT = ("mu_mstar", "sigma_mstar", "mu_reff", "beta_reff", "sigma_reff")  # S in Eq. 22
 MIN_SCATTER = 0.005
 

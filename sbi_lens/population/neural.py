@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.engine.estimator import Estimator
-from sbi_lens.engine.laplace import laplace
+from sbi_lens.engine.laplace import laplace, upper_tails
 from sbi_lens.engine.mcmc import Sampling, sample
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
@@ -17,7 +17,7 @@ from sbi_lens.engine.simulator import failed
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.population.features import CONTEXTS, DESCRIPTIONS, features
 from sbi_lens.population.mocks import PopulationSimulator, replicate
-from sbi_lens.population.model import Lensing, Model
+from sbi_lens.population.model import HALO_SCATTERS, Lensing, Model
 from sbi_lens.population.nodes import Nodes
 
 # The correction's own noise is about 1 / sqrt(this) sigma.
@@ -140,7 +140,8 @@ def fit_neural(
             f"estimator was trained on: {lenses}. Use --method exact, or train an estimator "
             "that covers them."
         )
-    return sample(likelihood, prior, approximation, sampling, random)
+    tails = upper_tails(likelihood, prior, approximation, HALO_SCATTERS)
+    return sample(likelihood, prior, approximation, sampling, random, tails)
 
 
 def check_estimator(estimator: Estimator, model: Model, lensing: Lensing) -> None:

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from sbi_lens.engine.laplace import laplace
+from sbi_lens.engine.laplace import laplace, upper_tails
 from sbi_lens.engine.mcmc import Sampling, sample
 from sbi_lens.engine.priors import LogUniform, Normal, Prior, Uniform, draw
 from sbi_lens.engine.random import Random
@@ -72,3 +72,21 @@ def test_the_seed_decides_the_chain():
     first, again, other = (run(seed, effective_draws=100).draws["a"][:, :5] for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+def test_a_funnel_far_from_the_mode_gets_its_share():
+    names = [f"x{i}" for i in range(6)]
+    prior = Prior({"s": Uniform(uniform=(0.02, 1))} | dict.fromkeys(names, Normal(normal=(0, 50))))
+
+    def funnel(p):
+        """s has a peak and a low plateau, and sets the width of the other six."""
+        yield torch.log(0.04 + torch.exp(-0.5 * (p["s"] / 0.1) ** 2))
+        yield sum(-0.5 * (p[name] / p["s"]) ** 2 - p["s"].log() for name in names)
+
+    mode = laplace(funnel, prior)
+    tails = upper_tails(funnel, prior, mode, ["s"])
+    posterior = sample(
+        funnel, prior, mode, Sampling(effective_draws=2000), Random(0, "test"), tails
+    )
+    total = 0.04 * 0.98 + 0.1 * np.sqrt(2 * np.pi) * stats.norm.sf(0.2)
+    assert np.mean(posterior.draws["s"] > 0.5) == pytest.approx(0.04 * 0.5 / total, abs=0.025)
