@@ -26,7 +26,7 @@ def main(folder):
         print(f"\n`{options}`")
         for method in methods:
             with tempfile.TemporaryDirectory() as out:
-                print(method, command(*fit, *options.split(), "--method", method, "--out", out))
+                command(*fit, *options.split(), "--method", method, "--out", out)
                 results.append(sbi_lens.load_result(out))
         exact, shifts = results[0], next(iter(neural_shifts(results).values()), None)
         print({name: check.share_above for name, check in exact.checks.items()})
@@ -45,4 +45,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(os.environ["SBI_LENS_REFERENCE_DATA"]))
+    main(Path(os.environ["SBI_LENS_REFERENCE_DATA"]) / "sonnenfeld2021")

@@ -6,6 +6,7 @@ import emcee
 import numpy as np
 import torch
 from pydantic import Field
+from threadpoolctl import threadpool_limits
 
 from sbi_lens.engine.laplace import Gaussian, LogLikelihood, log_posterior
 from sbi_lens.engine.posterior import Posterior
@@ -26,6 +27,8 @@ class Sampling(Settings):
     max_calls: int = Field(400_000, ge=1000)  # of the likelihood
 
 
+# The proposal's matrices are small, and idle BLAS threads would spin on the likelihood's cores.
+@threadpool_limits.wrap(limits=1, user_api="blas")
 def sample(
     likelihood: LogLikelihood,
     prior: Prior,

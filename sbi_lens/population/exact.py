@@ -65,6 +65,7 @@ class ExactLikelihood:
         # What is pruned is lost from every lens alike, so more lenses must each lose less.
         many = max(n_rows(scout.nodes.lenses) / 1000, 1.0)
         self._least_share = _LEAST_SHARE / (many**2 * 10**refinement)
+        self._panels = scout.panels  # of the last grid built
         self._windows = scout.windows(self._probes(0), self._least_share)
         self._grids: list[Grid] = []
 
@@ -107,9 +108,16 @@ class ExactLikelihood:
             matter = shares > self._least_share
             kept.append(take(panels, matter.any(1)))
             mattered.append(matter[matter.any(1)])
-        panels = concatenate(kept)
-        self._windows = windows_around(panels, torch.cat(mattered), n_rows(lenses))
-        return Grid(panels, lenses, model)
+        # New rows can miss a lens that has only a sliver of solutions. It keeps its old nodes.
+        missed = ~torch.isin(self._panels["lens"], torch.cat([part["lens"] for part in kept]))
+        kept.append(take(self._panels, missed))
+        panels, matter = (
+            concatenate(kept),
+            torch.cat([*mattered, kept[-1]["log_weight"].isfinite()]),
+        )
+        self._windows = windows_around(panels, matter, n_rows(lenses))
+        self._panels = take(panels, panels["lens"].argsort(stable=True))
+        return Grid(self._panels, lenses, model)
 
     def _probes(self, level: int) -> Columns:
         """Rows that span the part of the focus which will use this level or a finer one."""

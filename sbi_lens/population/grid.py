@@ -9,7 +9,7 @@ from torch import Tensor
 from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.population.model import Model, Slopes
 
-_GROUP_LENSES, _GROUPS_AT_ONCE = 128, 10
+_GROUP_LENSES = 128
 
 
 class Grid:
@@ -62,9 +62,11 @@ class Grid:
     def _parts(self, hyper: Columns) -> Iterator[tuple[Tensor, list[Columns], Columns]]:
         """A few groups at a time: their lenses, their nodes, and the population that they see."""
         hyper = {name: values.to(self._like)[:, None, None] for name, values in hyper.items()}
-        start = 0
-        for first in range(0, len(self._groups), _GROUPS_AT_ONCE):
-            groups = self._groups[first : first + _GROUPS_AT_ONCE]
+        # A gradient keeps every piece of a part in memory, so a part's size is bounded.
+        largest = max((group["slope"].numel() for group in self._groups), default=1)
+        start, count = 0, max(1, 256 * batch_rows(self._like.device) // (n_rows(hyper) * largest))
+        for first in range(0, len(self._groups), count):
+            groups = self._groups[first : first + count]
             lens = self._order[start : start + sum(map(n_rows, groups))]
             start += len(lens)
             yield lens, groups, self._model.given_light(hyper, take(self._light, lens))

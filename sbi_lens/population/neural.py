@@ -31,12 +31,8 @@ class NeuralLikelihood:
     def __init__(
         self, estimator: Estimator, lenses: Columns, model: Model, lensing: Lensing
     ) -> None:
-        self._estimator, self._lenses, self._model, self._lensing = (
-            estimator,
-            lenses,
-            model,
-            lensing,
-        )
+        self._estimator, self._lenses = estimator, lenses
+        self._model, self._lensing = model, lensing
         self._tilt: Columns = {}
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -45,9 +41,8 @@ class NeuralLikelihood:
             values = seen["log_light"] + self._log_lensing(seen, rows)
             yield values.view(n_rows(hyper), -1).double().sum(1)
         if self._tilt:
-            yield -torch.stack([slope * hyper[k].to(slope) for k, slope in self._tilt.items()]).sum(
-                0
-            )
+            tilts = [slope * hyper[name].to(slope) for name, slope in self._tilt.items()]
+            yield -torch.stack(tilts).sum(0)
 
     def correct(self, hyper: Columns, random: Random) -> None:
         """Subtract the network's mean gradient over mocks of this catalogue, drawn at one row.
@@ -130,15 +125,13 @@ def fit_neural(
     approximation = laplace(likelihood, prior)
     likelihood.correct(prior.from_normal(torch.from_numpy(approximation.mean[None])), random)
     approximation = laplace(likelihood, prior, approximation)
-    if outside := likelihood.outside_training(
-        prior.from_normal(approximation.draw(random, _RANGE_DRAWS))
-    ):
+    near_mode = prior.from_normal(approximation.draw(random, _RANGE_DRAWS))
+    if outside := likelihood.outside_training(near_mode):
         lenses = some_of([f"{names[row]} ({what})" for row, what in outside.items()])
         raise InputError(
-            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the "
-            "range that the "
-            f"estimator was trained on: {lenses}. Use --method exact, or train an estimator "
-            "that covers them."
+            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the range "
+            f"that the estimator was trained on: {lenses}. "
+            "Use --method exact, or train an estimator that covers them."
         )
     tails = upper_tails(likelihood, prior, approximation, HALO_SCATTERS)
     return sample(likelihood, prior, approximation, sampling, random, tails)

@@ -72,7 +72,8 @@ def fit_population(
         given.pop("radial_mag_ratio", None)
     lenses = physical(given, settings.model)
     random = Random(settings.seed, "fit", device=target)
-    with torch_threads(workers):
+    # A fit is many short operations: a second thread doubles its CPU time and gains little.
+    with torch_threads(1 if workers is None else workers):
         fit = fit_lenses(
             names, lenses, settings.model, lensing, prior, settings.sampling, network, random
         )
@@ -129,17 +130,14 @@ def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -
     if asked is None and lacks_images.all():
         return "einstein-radius"
     if asked is None:
-        return (
-            "half-separation"
-            if model.min_magnification is None or lacks_images.any()
-            else "positions"
-        )
+        selection_known = model.min_magnification is not None
+        return "positions" if selection_known and not lacks_images.any() else "half-separation"
     if asked.startswith("positions") and lacks_images.any():
         row = int(lacks_images.argmax())
         raise InputError(
             f"{catalogue.origin}, row {row + 1} ({catalogue.names[row]}), column theta_1: "
-            f"--lensing {asked} "
-            "needs both images of every lens. Use --lensing half-separation or einstein-radius."
+            f"--lensing {asked} needs both images of every lens. "
+            "Use --lensing half-separation or einstein-radius."
         )
     if asked == "positions" and model.min_magnification is None:
         raise InputError(

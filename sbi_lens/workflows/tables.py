@@ -128,9 +128,8 @@ def _read_text(origin: str, lines: list[str], expected: set[str], max_rows: int)
             continue
         if any(cells[len(header) :]) or (delimiter == " " and len(cells) < len(header)):
             raise InputError(
-                f"{origin}, line {number}: {len(cells)} values under a header of "
-                f"{len(header)} names. "
-                "Put quotes around text that holds the separator, and write nan for an empty value."
+                f"{origin}, line {number}: {len(cells)} values under a header of {len(header)} "
+                "names. Quote text that holds the separator, and write nan for an empty value."
             )
         rows.append((cells + [""] * len(header))[: len(header)])
         numbers.append(number)

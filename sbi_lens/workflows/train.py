@@ -31,8 +31,7 @@ class TrainingResult:
         record = self.estimator.provenance
         return (
             f"{self.path}: {record['examples_seen']:,} examples from {record['n_lenses']:,} "
-            "lenses, "
-            f"held-out loss {record['held_out_loss']:.4f}"
+            f"lenses, held-out loss {record['held_out_loss']:.4f}"
         )
 
 
@@ -87,8 +86,7 @@ def _training_store(path: Path) -> Store:
     if store.attributes["simulator"]["purpose"] != "training":
         raise InputError(
             f"{path} holds one population, from which a network cannot learn how lenses "
-            "depend on it. "
-            "Make a store with sbi-lens simulate CONFIG --purpose training."
+            "depend on it. Make a store with sbi-lens simulate CONFIG --purpose training."
         )
     if store.n_rows < _LEAST_ROWS:
         raise InputError(

@@ -81,10 +81,13 @@ def test_a_funnel_far_from_the_mode_gets_its_share():
     def funnel(p):
         """s has a peak and a low plateau, and sets the width of the other six."""
         yield torch.log(0.04 + torch.exp(-0.5 * (p["s"] / 0.1) ** 2))
-        yield sum(-0.5 * (p[name] / p["s"]) ** 2 - p["s"].log() for name in names)
+        width = 0.3 + p["s"]
+        yield sum(-0.5 * (p[name] / width) ** 2 - width.log() for name in names)
 
     mode = laplace(funnel, prior)
     tails = upper_tails(funnel, prior, mode, ["s"])
+    assert len(tails) >= 2
+    assert not upper_tails(banana, PRIOR, laplace(banana, PRIOR), ["c"])
     posterior = sample(
         funnel, prior, mode, Sampling(effective_draws=2000), Random(0, "test"), tails
     )
