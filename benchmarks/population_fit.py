@@ -1,6 +1,6 @@
 """Times population fits beside the paper's method, on fresh mocks.
 
-python benchmarks/population_fit.py [SEED]
+python benchmarks/population_fit.py [N_LENSES ...]
 """
 
 import sys
@@ -15,7 +15,7 @@ import sbi_lens
 from sbi_lens.workflows.catalogue import read_catalogue
 
 PAPER_CALLS = 50_000
-BASELINE_LENSES, BASELINE_CALLS = 8, 20
+BASELINE_LENSES, BASELINE_CALLS = 4, 20
 
 
 def baseline_core_hours(store, n_lenses):
@@ -34,11 +34,11 @@ def baseline_core_hours(store, n_lenses):
     return n_lenses * (per_grid + PAPER_CALLS * per_call) / 3600
 
 
-def main(seed):
+def main(sizes):
     with tempfile.TemporaryDirectory() as scratch:
-        for n in (1000, 10, 10_000):
+        for n in sizes:
             store, out = Path(scratch) / f"{n}.zarr", Path(scratch) / "fit"
-            command("simulate", "sonnenfeld2021", "-n", n, "--seed", seed, "--out", store)
+            command("simulate", "sonnenfeld2021", "-n", n, "--seed", 1, "--out", store)
             fit = ["fit", "population", store, "--out", out, "--overwrite"]
             paper = [*fit, "--config", "sonnenfeld2021"]
             cost = command(*paper)
@@ -51,4 +51,4 @@ def main(seed):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1)
+    main([int(n) for n in sys.argv[1:]] or [1000])

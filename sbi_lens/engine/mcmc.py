@@ -17,6 +17,8 @@ from sbi_lens.engine.random import Random
 from sbi_lens.engine.settings import Settings
 
 MAX_R_HAT = 1.05
+# A percentile on a long plateau is noisy, so it must also be known to this / sqrt(draws) sigma.
+_PERCENTILE_ERROR = 2.8
 _WALKERS = 32
 _FIRST_STEPS = 25
 _WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
@@ -75,17 +77,20 @@ def sample(
             ]
             posterior = max((_named(chain, prior) for chain in chains), key=_least_ess)
             ess, r_hat = _least_ess(posterior), max(s["r_hat"] for s in posterior.summary.values())
-            show(ess)
-            converged = ess >= settings.effective_draws and r_hat <= MAX_R_HAT
+            error = max(map(posterior.percentile_error, posterior.draws))
+            worth = min(ess, (_PERCENTILE_ERROR / error) ** 2) if error else ess
+            show(worth)
+            converged = worth >= settings.effective_draws and r_hat <= MAX_R_HAT
             if converged or sampler.iteration >= max_steps:
                 break
             proposal.fit(chains[0].reshape(-1, size), random)
-            growth = np.clip(settings.effective_draws / ess - 0.95, 0.1, 0.6)
+            growth = np.clip(settings.effective_draws / worth - 0.95, 0.1, 0.6)
             steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
     diagnostics = {
         "converged": converged,
         "min_ess": ess,
         "max_r_hat": r_hat,
+        "percentile_error": error,
         "likelihood_calls": (sampler.iteration + 4) * _WALKERS,
         "acceptance": float(sampler.acceptance_fraction.mean()),
     }

@@ -40,6 +40,13 @@ class Posterior:
         """Half of the 68% interval."""
         return (self.summary[name]["upper"] - self.summary[name]["lower"]) / 2
 
+    def percentile_error(self, name: str) -> float:
+        """The largest Monte Carlo error of the reported percentiles, in sigma."""
+        errors = [
+            array_stats.mcse(self.draws[name], method="quantile", prob=p / 100) for p in PERCENTILES
+        ]
+        return float(max(errors)) / self.sigma(name)
+
     def thinned(self, n: int) -> Columns:
         """n draws spread evenly over all chains."""
         size = next(iter(self.draws.values())).size

@@ -62,7 +62,7 @@ def corner_figure(
             contour_kwargs={"linewidths": 1.2},
             hist_kwargs={"density": True, "linewidth": 1.3},
             max_n_ticks=3,
-            labelpad=0.12 if len(names) > 4 else 0.0,
+            labelpad=0.17 if len(names) > 4 else 0.0,
             quiet=True,
         )
     handles = [
