@@ -18,7 +18,7 @@ from sbi_lens.engine.settings import Settings
 
 MAX_R_HAT = 1.05
 # A percentile on a long plateau is noisy, so it must also be known to this / sqrt(draws) sigma.
-_PERCENTILE_ERROR = 2.8
+_PERCENTILE_ERROR = 2.0
 _WALKERS = 32
 _FIRST_STEPS = 25
 _WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
