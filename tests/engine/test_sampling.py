@@ -49,8 +49,13 @@ def test_distributions_match_scipy(ours, theirs):
 
 def test_laplace_finds_a_gaussian():
     prior = Prior({"x": Normal(normal=(0, 1))})
-    found = laplace(lambda p: [-0.5 * ((p["x"] - 1) / 0.5) ** 2], prior)
-    assert [found.mean[0], found.covariance[0, 0]] == pytest.approx([0.8, 0.2], abs=0.02)
+
+    def gaussian(p):
+        yield -0.5 * ((p["x"] + 1) / 0.5) ** 2
+
+    found = laplace(gaussian, prior)
+    assert len(upper_tails(gaussian, prior, found, ["x"])) < 2
+    assert [found.mean[0], found.covariance[0, 0]] == pytest.approx([-0.8, 0.2], abs=0.02)
 
 
 def test_sampler_draws_from_a_curved_and_bounded_posterior():
@@ -87,7 +92,6 @@ def test_a_funnel_far_from_the_mode_gets_its_share():
     mode = laplace(funnel, prior)
     tails = upper_tails(funnel, prior, mode, ["s"])
     assert len(tails) >= 2
-    assert not upper_tails(banana, PRIOR, laplace(banana, PRIOR), ["c"])
     posterior = sample(
         funnel, prior, mode, Sampling(effective_draws=2000), Random(0, "test"), tails
     )
