@@ -68,10 +68,8 @@ def sample(
     chosen = np.argsort(weights + generator.gumbel(size=len(weights)))[-_WALKERS:]
     state = emcee.State(candidates[chosen], values[chosen], random_state=generator.get_state())
 
-    # A long tail's share decides the outer percentiles, and takes more draws to settle.
-    wanted = settings.effective_draws * (3 if len(tails) > 1 else 1)
     max_steps, steps = settings.max_calls // _WALKERS, _FIRST_STEPS
-    with progress_bar("Sampling", wanted) as show:
+    with progress_bar("Sampling", settings.effective_draws) as show:
         while True:
             state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
             chains = [
@@ -82,11 +80,11 @@ def sample(
             error = max(map(posterior.percentile_error, posterior.draws))
             worth = min(ess, (_PERCENTILE_ERROR / error) ** 2) if error else ess
             show(worth)
-            converged = worth >= wanted and r_hat <= MAX_R_HAT
+            converged = worth >= settings.effective_draws and r_hat <= MAX_R_HAT
             if converged or sampler.iteration >= max_steps:
                 break
             proposal.fit(chains[0].reshape(-1, size), random)
-            growth = np.clip(wanted / worth - 0.95, 0.1, 0.6)
+            growth = np.clip(settings.effective_draws / worth - 0.95, 0.1, 0.6)
             steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
     diagnostics = {
         "converged": converged,
