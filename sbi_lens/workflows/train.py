@@ -69,7 +69,8 @@ def train(
         simulator, random, simulate_rows(simulator, random.integer(), 0, _HELD_OUT_ROWS)
     )
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
-    with torch_threads(workers):
+    # On batches this small, a second thread gains little, and stalls badly on a busy machine.
+    with torch_threads(1 if workers is None else workers):
         estimator = train_estimator(CONTEXTS, architecture, training, held_out, epoch, rows, random)
     estimator.provenance |= {
         "simulator": simulator.model_dump(mode="json"),
