@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 
 _LOOPBACK = "127.0.0.1"
 
+# By default Dask has workers return freed memory at once, and page faults then take half the time.
+_KEEP_FREED_MEMORY = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**28,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+}
+
 
 def available_cores() -> int:
     from dask.system import CPU_COUNT
@@ -30,7 +36,7 @@ def local_cluster(workers: int) -> Iterator["Client"]:
     with (
         _main_module_hidden(),
         tempfile.TemporaryDirectory(prefix="sbi-lens-") as scratch,
-        dask.config.set({"temporary-directory": scratch}),
+        dask.config.set({"temporary-directory": scratch} | _KEEP_FREED_MEMORY),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
