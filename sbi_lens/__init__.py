@@ -7,9 +7,14 @@ from sbi_lens.version import VERSION
 
 if TYPE_CHECKING:
     from sbi_lens.errors import InputError
-    from sbi_lens.workflows.config import Config, load_config
+    from sbi_lens.workflows.config import load_config
+    from sbi_lens.workflows.fit_h0 import fit_h0
+    from sbi_lens.workflows.fit_images import fit_images
     from sbi_lens.workflows.fit_population import fit_population
+    from sbi_lens.workflows.image_config import ImageConfig
     from sbi_lens.workflows.info import info
+    from sbi_lens.workflows.load_mocks import load_mocks
+    from sbi_lens.workflows.population_config import Config
     from sbi_lens.workflows.results import load_result
     from sbi_lens.workflows.run import run
     from sbi_lens.workflows.simulate import simulate
@@ -18,10 +23,14 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "Config",
+    "ImageConfig",
     "InputError",
+    "fit_h0",
+    "fit_images",
     "fit_population",
     "info",
     "load_config",
+    "load_mocks",
     "load_result",
     "run",
     "simulate",
@@ -30,7 +39,8 @@ __all__ = [
 
 _HOMES = {
     "InputError": "errors",
-    "Config": "workflows.config",
+    "Config": "workflows.population_config",
+    "ImageConfig": "workflows.image_config",
     "load_config": "workflows.config",
     "load_result": "workflows.results",
 }

@@ -21,15 +21,26 @@ app = typer.Typer(
 fit = typer.Typer(help="Fit a model to data.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(fit, name="fit")
 
-_CONFIG_HELP = "A TOML file, or a built-in name such as quickstart or sonnenfeld2021."
+_CONFIG_HELP = "A TOML file, or a built-in name such as quickstart, sonnenfeld2021 or park2021."
 ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)]
 ConfigOption = Annotated[str | None, Option("--config", help=_CONFIG_HELP)]
 Seed = Annotated[int | None, Option(min=0, help="Random seed; by default the config's.")]
 Workers = Annotated[
-    int | None, Option(min=1, help="Dask workers to simulate on, and threads to train or fit on.")
+    int | None, Option(min=1, help="Dask workers for mocks and images; otherwise threads.")
 ]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
+ResultFolder = Annotated[Path, Option(help="Result folder to write.")]
+EstimatorFile = Annotated[
+    Path | None, Option(help="From sbi-lens train; by default the built-in one.")
+]
+OmegaM = Annotated[
+    str | None,
+    Option(metavar="NUMBER|free", help="Matter density: 0.3 by default; free for U(0.05, 0.5)."),
+]
+TrueH0 = Annotated[
+    float | None, Option(min=1, help="For mocks: the H0 to score the lenses against.")
+]
 Renames = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=THEIRS", help="Your name for one of our columns. Repeatable."),
@@ -97,7 +108,7 @@ def train(
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a neural likelihood."""
+    """Train a network. Run it again to resume."""
     print(
         sbi_lens.train(
             config, store, out=out, seed=seed, workers=workers, device=device, overwrite=overwrite
@@ -108,7 +119,7 @@ def train(
 @fit.command()
 def population(
     source: Annotated[Path, Argument(metavar="INPUT", help="A catalogue or a store.")],
-    out: Annotated[Path, Option(help="Result folder to write.")],
+    out: ResultFolder,
     config: ConfigOption = None,
     method: Annotated[Literal["exact", "neural"], Option(help="The likelihood.")] = "exact",
     model: Annotated[
@@ -121,9 +132,7 @@ def population(
     ignore_magnification: Annotated[
         bool, Option("--ignore-magnification", help="Leave out the radial magnification ratios.")
     ] = False,
-    estimator: Annotated[
-        Path | None, Option(help="From sbi-lens train; by default the built-in one.")
-    ] = None,
+    estimator: EstimatorFile = None,
     column: Renames = None,
     seed: Seed = None,
     workers: Workers = None,
@@ -144,6 +153,69 @@ def population(
         seed=seed,
         workers=workers,
         device=device,
+        overwrite=overwrite,
+    )
+    print(result)
+
+
+@fit.command()
+def images(
+    source: Annotated[Path, Argument(metavar="INPUT", help="A catalogue of cutouts, or a store.")],
+    out: ResultFolder,
+    config: ConfigOption = None,
+    method: Annotated[
+        Literal["refined", "neural"], Option(help="The network and then the pixels, or it alone.")
+    ] = "refined",
+    omega_m: OmegaM = None,
+    true_h0: TrueH0 = None,
+    estimator: EstimatorFile = None,
+    column: Renames = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Model lensed quasars from their cutouts, and infer H0. Run it again to resume."""
+    result = sbi_lens.fit_images(
+        source,
+        out=out,
+        config=config,
+        method=method,
+        omega_m=omega_m,
+        true_h0=true_h0,
+        estimator=estimator,
+        columns=_parse_renames(column),
+        seed=seed,
+        workers=workers,
+        device=device,
+        overwrite=overwrite,
+    )
+    print(result)
+
+
+@fit.command()
+def h0(
+    sources: Annotated[
+        list[Path],
+        Argument(metavar="INPUT...", help="Folders from fit images, or tables of distances."),
+    ],
+    out: ResultFolder,
+    config: ConfigOption = None,
+    omega_m: OmegaM = None,
+    true_h0: TrueH0 = None,
+    column: Renames = None,
+    seed: Seed = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Infer one H0 from fitted lenses and published distances."""
+    result = sbi_lens.fit_h0(
+        *sources,
+        out=out,
+        config=config,
+        omega_m=omega_m,
+        true_h0=true_h0,
+        columns=_parse_renames(column),
+        seed=seed,
         overwrite=overwrite,
     )
     print(result)

@@ -9,6 +9,7 @@ Columns = dict[str, Tensor]
 
 # Rows that keep a CPU's caches full but not overflowing, and rows that keep a GPU busy.
 _CPU_ROWS, _GPU_ROWS = 2**14, 2**20
+_CPU_PIXELS, _GPU_PIXELS = 2**17, 2**25
 
 
 def n_rows(columns: Mapping[str, Tensor]) -> int:
@@ -40,6 +41,11 @@ def concatenate(parts: Iterable[Mapping[str, Tensor]]) -> Columns:
 def batch_rows(device: torch.device) -> int:
     """How many rows of light arithmetic to do at once on this device."""
     return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+
+
+def batch_pixels(device: torch.device) -> int:
+    """How many pixels or rays to work on at once."""
+    return _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
 
 
 def in_batches(function: Callable[[Columns], Columns], columns: Columns) -> Columns:

@@ -57,7 +57,7 @@ class Posterior:
         """Write netCDF in the layout that ArviZ opens."""
         import xarray as xr
 
-        chains, steps = next(iter(self.draws.values())).shape
+        chains, steps = next((draws.shape for draws in self.draws.values()), (0, 0))
         variables = {name: (("chain", "draw"), draws) for name, draws in self.draws.items()}
         coordinates = {"chain": np.arange(chains), "draw": np.arange(steps)}
         dataset = xr.Dataset(variables, coordinates, attributes)

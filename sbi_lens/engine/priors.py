@@ -108,6 +108,66 @@ class Normal(Distribution):
         return "N({:g}, {:g})".format(*self.normal)
 
 
+class TruncatedNormal(Distribution):
+    truncated_normal: tuple[float, PositiveFloat, float, float]  # mean, sigma, low, high
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.truncated_normal[2:]
+
+    @property
+    def _whole(self) -> Normal:
+        return Normal(normal=self.truncated_normal[:2])
+
+    @property
+    def _kept(self) -> Uniform:
+        low, high = self._whole.cdf(torch.tensor(self.bounds, dtype=torch.float64)).tolist()
+        return Uniform(uniform=(low, high))
+
+    def quantile(self, share: Tensor) -> Tensor:
+        return self._whole.quantile(self._kept.quantile(share))
+
+    def cdf(self, x: Tensor) -> Tensor:
+        return self._kept.cdf(self._whole.cdf(x))
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        (low, high), (first, last) = self.bounds, self._kept.bounds
+        return self._whole.log_prob(x) + torch.log(
+            ((x >= low) & (x <= high)).to(x) / (last - first)
+        )
+
+    def __str__(self) -> str:
+        return "N({:g}, {:g}) within {:g} to {:g}".format(*self.truncated_normal)
+
+
+class Rayleigh(Distribution):
+    """The length of a vector whose two components are normal about zero, up to a limit."""
+
+    rayleigh: tuple[PositiveFloat, PositiveFloat]  # each component's sigma, and the limit
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, self.rayleigh[1]
+
+    @property
+    def _kept(self) -> float:
+        return -math.expm1(-0.5 * (self.rayleigh[1] / self.rayleigh[0]) ** 2)
+
+    def quantile(self, share: Tensor) -> Tensor:
+        return self.rayleigh[0] * torch.sqrt(-2 * torch.log1p(-self._kept * share))
+
+    def cdf(self, x: Tensor) -> Tensor:
+        return -torch.expm1(-0.5 * (x.clamp(*self.bounds) / self.rayleigh[0]) ** 2) / self._kept
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        sigma, limit = self.rayleigh
+        inside = x.clamp(min=0) * (x <= limit)
+        return torch.log(inside / (sigma**2 * self._kept)) - 0.5 * (x / sigma) ** 2
+
+    def __str__(self) -> str:
+        return "Rayleigh({:g}) up to {:g}".format(*self.rayleigh)
+
+
 def _kind(value: Any) -> str | None:
     keys = type(value).model_fields if isinstance(value, Distribution) else value
     if isinstance(keys, list | tuple):
@@ -120,12 +180,15 @@ Variable = Annotated[
     Annotated[float, Tag("<number>")]
     | Annotated[Uniform, Tag("<uniform>")]
     | Annotated[LogUniform, Tag("<log_uniform>")]
-    | Annotated[Normal, Tag("<normal>")],
+    | Annotated[Normal, Tag("<normal>")]
+    | Annotated[TruncatedNormal, Tag("<truncated_normal>")]
+    | Annotated[Rayleigh, Tag("<rayleigh>")],
     Discriminator(
         _kind,
         custom_error_type="distribution",
         custom_error_message="Write a number, { uniform = [low, high] }, "
-        "{ log_uniform = [low, high] } or { normal = [mean, sigma] }",
+        "{ log_uniform = [low, high] }, { normal = [mean, sigma] }, "
+        "{ truncated_normal = [mean, sigma, low, high] } or { rayleigh = [sigma, high] }",
     ),
 ]
 

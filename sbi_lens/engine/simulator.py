@@ -1,7 +1,7 @@
 """What the engine asks of a simulator, and how its rows get their random numbers."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -9,9 +9,15 @@ from sbi_lens.engine.columns import Columns, concatenate, take
 from sbi_lens.engine.devices import CPU, torch_threads
 from sbi_lens.engine.random import Random
 
+Purpose = Literal["survey", "training"]
+MAX_MOCKS = 10**10
+
 
 class Simulator(Protocol):
-    """Frozen settings, and a call that returns one batch. A row that failed holds NaN."""
+    """Frozen settings, and a call that returns one batch. A row that failed holds NaN.
+
+    Columns of more than one axis need `axes`, a mapping from their names to those of the others.
+    """
 
     @property
     def purpose(self) -> str:
@@ -48,5 +54,5 @@ def simulate_rows(
 
 
 def failed(columns: Columns) -> torch.Tensor:
-    """Which rows hold a value that is not finite."""
-    return ~torch.stack(list(columns.values())).sum(0).isfinite()
+    """Which rows hold a single value that is not finite. Arrays may be padded with NaN."""
+    return ~torch.stack([v for v in columns.values() if v.ndim == 1]).sum(0).isfinite()

@@ -3,9 +3,9 @@
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.simulator import Simulator, failed, simulate_rows
 from sbi_lens.errors import InputError
 
-_MAX_BATCHES_PER_BLOCK = 16
+_MAX_BATCHES_PER_BLOCK, _MAX_BLOCK_BYTES = 16, 2**27
 _RECEIPTS = "receipts"
 
 
@@ -45,6 +45,10 @@ class Store:
         attributes = _attributes(path)
         check_header(attributes, "store", path)
         return cls(path, attributes)
+
+    @property
+    def holds_images(self) -> bool:
+        return self.attributes["simulator"].get("kind") == "images"
 
     @property
     def n_rows(self) -> int:
@@ -99,7 +103,7 @@ class Store:
         arrays = {name: columns[name].cpu().numpy() for name in self.attributes["columns"]}
         for name, array in self._arrays("r+").items():
             # Zarr reads a shard before it writes to a part of it, and this one may be damaged.
-            (self.path / name / f"c.{block}").unlink(missing_ok=True)
+            (self.path / name / f"c.{block}{'.0' * (array.ndim - 1)}").unlink(missing_ok=True)
             array[rows] = arrays[name]
         return {"crc32": _checksum(arrays), "failed_rows": int(failed(columns).sum())}
 
@@ -129,9 +133,10 @@ def fill_store(
 ) -> Store:
     """Create a store, or finish or repair one that has the same settings."""
     settings = {"simulator": simulator.model_dump(mode="json"), "seed": seed, "n_rows": n_rows}
+    example = cache(partial(simulate_rows, simulator, seed, 0, 1, device))
     if is_store(path) and overwrite:
         Store._existing(path).delete()
-        store = _create(simulator, path, settings, device)
+        store = _create(simulator, path, settings, example())
     elif is_store(path):
         store = Store._existing(path)
         if changed := [key for key, value in settings.items() if store.attributes[key] != value]:
@@ -142,13 +147,13 @@ def fill_store(
     elif path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an sbi_lens store. Choose another --out.")
     else:
-        store = _create(simulator, path, settings, device)
+        store = _create(simulator, path, settings, example())
 
     group = zarr.open_group(path, mode="r+", use_consolidated=False)
-    _create_missing_arrays(group, store, simulator.batch_size)
+    _create_missing_arrays(group, store, simulator, example)
     store._forget_damaged_blocks()
     work = partial(store._write_block, simulator, device)
-    receipts = map_blocks(work, store.n_blocks, path / _RECEIPTS, workers, "Simulating")
+    receipts = map_blocks(work, range(store.n_blocks), path / _RECEIPTS, workers, "Simulating")
     failures = sum(receipt["failed_rows"] for receipt in receipts)
     group.update_attributes({"complete": True, "failed_rows": failures})
     with warnings.catch_warnings():
@@ -157,31 +162,34 @@ def fill_store(
     return Store.open(path)
 
 
-def _create(
-    simulator: Simulator, path: Path, settings: dict[str, Any], device: torch.device
-) -> Store:
-    names = list(simulate_rows(simulator, settings["seed"], 0, 1, device))
+def _create(simulator: Simulator, path: Path, settings: dict[str, Any], example: Columns) -> Store:
+    names = list(example)
     chunk = simulator.batch_size
     # Enough blocks to keep workers busy, and few enough to keep the number of files down.
-    block_rows = chunk * min(max(settings["n_rows"] // (16 * chunk), 1), _MAX_BATCHES_PER_BLOCK)
+    fitting = _MAX_BLOCK_BYTES // (chunk * sum(values.nbytes for values in example.values()))
+    batches = min(settings["n_rows"] // (16 * chunk), _MAX_BATCHES_PER_BLOCK, fitting)
+    block_rows = chunk * max(batches, 1)
     layout = {"block_rows": block_rows, "columns": names, "complete": False}
     zarr.create_group(path, attributes=header("store") | settings | layout)
     return Store._existing(path)
 
 
-def _create_missing_arrays(group: zarr.Group, store: Store, chunk_rows: int) -> None:
+def _create_missing_arrays(
+    group: zarr.Group, store: Store, simulator: Simulator, example: Callable[[], Columns]
+) -> None:
     group.require_group(_RECEIPTS)
     for name in (name for name in store.attributes["columns"] if name not in group):
+        row = example()[name][0].cpu().numpy()
         group.create_array(
             name,
-            shape=(store.n_rows,),
-            dtype="float32",
-            chunks=(chunk_rows,),
-            shards=(store.attributes["block_rows"],),
-            fill_value=np.nan,
+            shape=(store.n_rows, *row.shape),
+            dtype=row.dtype,
+            chunks=(simulator.batch_size, *row.shape),
+            shards=(store.attributes["block_rows"], *row.shape),
+            fill_value=np.nan if row.dtype.kind == "f" else 0,
             compressors=[BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()],
             chunk_key_encoding={"name": "default", "separator": "."},
-            dimension_names=["row"],
+            dimension_names=["row", *getattr(simulator, "axes", {}).get(name, ())],
         )
 
 
@@ -195,5 +203,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     checksum = 0
     for values in arrays.values():
         # NaN has many bit patterns, and Zarr does not keep them in a chunk that is all NaN.
-        checksum = zlib.crc32(np.where(np.isnan(values), np.float32(np.nan), values).data, checksum)
+        gaps = np.isnan(values)
+        values = np.where(gaps, np.float32(np.nan), values) if gaps.any() else values
+        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
     return checksum

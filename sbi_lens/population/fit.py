@@ -20,7 +20,7 @@ from sbi_lens.population.model import Lensing, Model
 from sbi_lens.population.nodes import Nodes
 
 if TYPE_CHECKING:
-    from sbi_lens.engine.estimator import Estimator
+    from sbi_lens.engine.column_estimator import ColumnEstimator
 
 Method = Literal["exact", "neural"]
 OK, LEFT_OUT, OUTLIER = "ok", "left out", "outlier"
@@ -42,7 +42,7 @@ def fit_lenses(
     lensing: Lensing,
     prior: Prior,
     sampling: Sampling,
-    estimator: "Estimator | None",
+    estimator: "ColumnEstimator | None",
     random: Random,
 ) -> PopulationFit:
     """With an estimator the likelihood is neural, and without one it is exact."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sbi_lens.engine.column_estimator import ColumnEstimator
 from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
-from sbi_lens.engine.estimator import Estimator
 from sbi_lens.engine.laplace import laplace, upper_tails
 from sbi_lens.engine.mcmc import Sampling, sample
 from sbi_lens.engine.posterior import Posterior
@@ -29,7 +29,7 @@ class NeuralLikelihood:
     """The log-likelihood of a catalogue, less a tilt that removes the network's mean error."""
 
     def __init__(
-        self, estimator: Estimator, lenses: Columns, model: Model, lensing: Lensing
+        self, estimator: ColumnEstimator, lenses: Columns, model: Model, lensing: Lensing
     ) -> None:
         self._estimator, self._lenses = estimator, lenses
         self._model, self._lensing = model, lensing
@@ -110,7 +110,7 @@ class NeuralLikelihood:
 
 
 def fit_neural(
-    estimator: Estimator,
+    estimator: ColumnEstimator,
     names: list[str],
     nodes: Nodes,
     prior: Prior,
@@ -137,7 +137,7 @@ def fit_neural(
     return sample(likelihood, prior, approximation, sampling, random, tails)
 
 
-def check_estimator(estimator: Estimator, model: Model, lensing: Lensing) -> None:
+def check_estimator(estimator: ColumnEstimator, model: Model, lensing: Lensing) -> None:
     """Refuses an estimator that was trained for another model."""
     if lensing == "positions-unbounded":
         raise InputError(

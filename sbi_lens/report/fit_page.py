@@ -8,9 +8,10 @@ from sbi_lens.population.checks import MIN_LENSES
 from sbi_lens.population.fit import OK
 from sbi_lens.population.result import SCOPE, PopulationResult
 from sbi_lens.report.fit_figures import SYMBOLS, checks_figure, corner_figure, lenses_figure
-from sbi_lens.report.page import Picture, Section, Table, render
+from sbi_lens.report.page import Part, Picture, Section, Table, render
 from sbi_lens.report.tables import check_table, parameter_table
 
+CREDIT = "The model is that of Sonnenfeld & Cautun 2021, A&A 651, A18."
 _LISTED_LENSES = 100
 
 
@@ -23,7 +24,7 @@ def fit_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
         SCOPE,
     ]
     names = [name for name in result.parameters if name in SYMBOLS] or list(result.parameters)
-    population: list[str | Table | Picture] = [
+    population: list[Part] = [
         parameter_table({"Posterior": result}, None),
         Picture(
             "68% and 95% regions of the posterior.", corner_figure({result.label: result}, names)
@@ -35,7 +36,7 @@ def fit_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
         _lenses_section(result.lenses, catalogue),
         Section("Settings", [_settings_table(result)]),
     ]
-    return render("Lens population fit", lead, result.warnings, sections)
+    return render("Lens population fit", lead, result.warnings, sections, CREDIT)
 
 
 def checks_section(

@@ -9,7 +9,7 @@ from sbi_lens.population.model import ModelName
 from sbi_lens.population.result import SCOPE, PopulationResult, neural_shifts
 from sbi_lens.population.truth import example_profiles
 from sbi_lens.report.fit_figures import SYMBOLS, corner_figure
-from sbi_lens.report.fit_page import checks_section
+from sbi_lens.report.fit_page import CREDIT, checks_section
 from sbi_lens.report.mock_figures import histogram_figure, profiles_figure, slopes_figure
 from sbi_lens.report.page import Picture, Section, Table, render
 from sbi_lens.report.tables import parameter_table
@@ -58,7 +58,7 @@ def run_page(experiment: Experiment) -> str:
         checks_section(checked, checked, _compare("Fig. 10")),
         _survey_section(experiment),
     ]
-    return render(experiment.title, lead, experiment.warnings, sections)
+    return render(experiment.title, lead, experiment.warnings, sections, CREDIT)
 
 
 def _compare(item: str) -> str:

@@ -20,6 +20,10 @@ _OTHER_NAMES = {
     "log_mstar": ("lmstar", "logm"),
     "log_mstar_err": ("lmstar_err",),
     "r_eff": ("reff", "re"),
+    "image": ("image_file", "cutout", "sci"),
+    "noise": ("noise_file", "sigma", "rms"),
+    "psf": ("psf_file",),
+    "ddt": ("d_dt",),
 }
 
 

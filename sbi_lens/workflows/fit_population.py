@@ -1,7 +1,6 @@
 """A catalogue or store to the posterior of its population and of each lens."""
 
 from collections.abc import Mapping
-from importlib.resources import as_file, files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,12 +18,14 @@ from sbi_lens.population.model import Lensing, Model, ModelName
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.fit_page import fit_page
 from sbi_lens.workflows.catalogue import Catalogue, read_catalogue
-from sbi_lens.workflows.config import ConfigLike, FitOptions, load_config, validate
+from sbi_lens.workflows.config import ConfigLike, load_as, validate
+from sbi_lens.workflows.estimators import estimator_path
+from sbi_lens.workflows.population_config import Config, FitOptions
 from sbi_lens.workflows.results import check_destination, save_result, versions
 from sbi_lens.workflows.tables import TableLike
 
 if TYPE_CHECKING:
-    from sbi_lens.engine.estimator import Estimator
+    from sbi_lens.engine.column_estimator import ColumnEstimator
 
 
 def fit_population(
@@ -47,7 +48,7 @@ def fit_population(
 
     `columns` maps our column names to the table's, and `workers` is the number of threads.
     """
-    settings, target, folder = load_config(config, seed), resolve_device(device), Path(out)
+    settings, target, folder = load_as(Config, config, seed), resolve_device(device), Path(out)
     asked = {
         "method": method,
         "model": model,
@@ -147,13 +148,10 @@ def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -
     return asked
 
 
-def _load_estimator(path: str | Path | None, model: Model, lensing: Lensing) -> "Estimator":
-    from sbi_lens.engine.estimator import Estimator
+def _load_estimator(path: str | Path | None, model: Model, lensing: Lensing) -> "ColumnEstimator":
+    from sbi_lens.engine.column_estimator import ColumnEstimator
     from sbi_lens.population.neural import check_estimator
 
-    with as_file(
-        Path(path) if path else files("sbi_lens") / "estimators/population.safetensors"
-    ) as file:
-        estimator = Estimator.load(file)
+    estimator = ColumnEstimator.load(estimator_path(path, "population"))
     check_estimator(estimator, model, lensing)
     return estimator

@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.formats import check_header
-from sbi_lens.errors import InputError
-from sbi_lens.workflows.catalogue import read_catalogue
-from sbi_lens.workflows.config import ConfigLike, load_config
+from sbi_lens.engine.tensor_files import read_tensors
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.workflows import catalogue, distance_tables, image_catalogue
+from sbi_lens.workflows.column_names import column_key
+from sbi_lens.workflows.config import ConfigLike, load_as, load_config
+from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import RUN_RECORD, SUMMARY, load_result
-from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.schema import MAX_LENSES, Schema
+from sbi_lens.workflows.tables import TableLike, read_table
 
 
 @dataclass(frozen=True)
@@ -34,22 +41,58 @@ def info(
     if path and path.suffix.lower() == ".toml":
         return _as_json(f"{path}: a config", load_config(path).model_dump(mode="json"))
     if path and _is_safetensors(path):
-        from sbi_lens.engine.estimator import Estimator
+        return _describe_estimator(path)
 
-        estimator = Estimator.load(path)
-        content = {"architecture": estimator.architecture.model_dump(), **estimator.provenance}
-        return _as_json(f"{path}: an estimator", content | {"ranges": estimator.ranges})
+    kind = _kind_of_table(source, columns or {})
+    if kind is image_catalogue.SCHEMA:
+        return _describe_cutouts(image_catalogue.read_image_catalogue(source, columns))
+    if kind is distance_tables.SCHEMA:
+        read = distance_tables.read_distances(source, columns)[0]
+        return _describe_table(read.raw.origin, "distance table", read.table, read.warnings)
+    found = catalogue.read_catalogue(source, columns, load_as(Config, config).model)
+    return _describe_table(found.origin, "catalogue", found.table, found.warnings)
 
-    catalogue = read_catalogue(source, columns, load_config(config).model)
-    table = catalogue.table
-    ranges = (
-        table.drop(columns="name").agg(["count", "min", "median", "max"]).T.astype({"count": int})
-    )
-    lines = [
-        f"{catalogue.origin}: a catalogue of {len(table):,} lenses",
-        ranges.to_string(float_format="{:.4g}".format),
-    ]
-    lines += [f"Warning: {warning}" for warning in catalogue.warnings]
+
+def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> Schema:
+    """The kind with the most of the table's columns."""
+    kinds = (catalogue.SCHEMA, image_catalogue.SCHEMA, distance_tables.SCHEMA)
+    expected = [*columns.values(), *(name for kind in kinds for name in kind.columns)]
+    present = {
+        column_key(name) for name in (*columns, *read_table(source, expected, MAX_LENSES).cells)
+    }
+    return max(kinds, key=lambda kind: len(present & set(kind.columns)))
+
+
+def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
+    from sbi_lens.workflows.cutouts import open_cutout
+
+    problems = []
+    for row in found.rows():
+        try:
+            open_cutout(row, CPU)
+        except InputError as error:
+            problems.append(f"{found.origin}, row {row['row'] + 1} ({row['name']}): {error}")
+    if problems:
+        raise InputError(some_of(problems, separator="\n"))
+    return _describe_table(found.origin, "cutout catalogue", found.table, found.warnings)
+
+
+def _describe_estimator(path: Path) -> Info:
+    from sbi_lens.engine.column_estimator import ColumnEstimator
+    from sbi_lens.engine.estimator import data_read_by
+    from sbi_lens.imaging.network import ImageEstimator
+
+    reads = data_read_by(read_tensors(path, "estimator")[0])
+    estimator = ImageEstimator.load(path) if reads == "images" else ColumnEstimator.load(path)
+    return _as_json(f"{path}: an estimator for {reads}", estimator.design | estimator.provenance)
+
+
+def _describe_table(origin: str, kind: str, table: pd.DataFrame, warnings: list[str]) -> Info:
+    lines, numbers = [f"{origin}: a {kind} of {len(table):,} lenses"], table.select_dtypes("number")
+    if not numbers.empty:
+        ranges = numbers.agg(["count", "min", "median", "max"]).T.astype({"count": int})
+        lines.append(ranges.to_string(float_format="{:.4g}".format))
+    lines += [f"Warning: {warning}" for warning in warnings]
     return Info("\n".join(lines), table.astype(object).where(table.notna(), None).to_dict("list"))
 
 

@@ -1,18 +1,14 @@
-"""A config: the model and priors of a fit, and the mocks, training and fits of an experiment."""
+"""A config for catalogues: the model and priors of a fit, and the stages of an experiment."""
 
-import difflib
-import tomllib
-from importlib.resources import files
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.priors import Variable
 from sbi_lens.engine.settings import Settings
+from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
 from sbi_lens.engine.training_settings import Architecture, Schedule
-from sbi_lens.errors import InputError
 from sbi_lens.population.fit import Method
 from sbi_lens.population.mocks import Contraction, Observing, PopulationSimulator
 from sbi_lens.population.model import (
@@ -23,9 +19,6 @@ from sbi_lens.population.model import (
     Model,
     ModelName,
 )
-
-Purpose = Literal["survey", "training"]
-MAX_MOCKS = 10**10
 
 # Section 3 and the "Truth" column of Table 2 in Sonnenfeld & Cautun 2021.
 _PAPER_POPULATION = {
@@ -129,51 +122,3 @@ class Config(Settings):
             min_magnification=limit,
             contraction=self.survey.contraction if contracted else None,
         )
-
-
-ConfigLike = Config | str | Path | None
-
-
-def load_config(source: ConfigLike, seed: int | None = None) -> Config:
-    """A config from a TOML file or a built-in name; with None, the defaults."""
-    if source is None or isinstance(source, Config):
-        config = source or Config()
-    else:
-        config = validate(Config, _read_toml(source), source)
-    if seed is not None:
-        config = config.model_copy(
-            update={"seed": validate(Config, {"seed": seed}, "options").seed}
-        )
-    return config
-
-
-def validate(kind: type[Settings], values: dict[str, Any], origin: object) -> Any:
-    """Settings from values, or an error that names each wrong key."""
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise InputError("\n".join(f"{origin}: {_explain(e)}" for e in error.errors())) from None
-
-
-def _read_toml(source: str | Path) -> dict[str, Any]:
-    built_in = {f.name.removesuffix(".toml"): f for f in (files("sbi_lens") / "configs").iterdir()}
-    file = Path(source) if Path(source).is_file() else built_in.get(str(source))
-    if file is None:
-        raise InputError(
-            f"{source} is neither a file nor a built-in config: {', '.join(sorted(built_in))}."
-        )
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{source} is not valid TOML in UTF-8: {error}.") from None
-
-
-def _explain(error: Any) -> str:
-    path = [str(part) for part in error["loc"] if not str(part).startswith("<")]
-    message = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "extra_forbidden":
-        sections = (Config, Model, HyperPrior, Sampling, Survey, Contraction, Training, FitOptions)
-        keys = {key for section in sections for key in section.model_fields}
-        close = difflib.get_close_matches(path[-1].lower(), keys - {path[-1]}, n=1, cutoff=0.7)
-        message = f"unknown key. Did you mean {close[0]}?" if close else "unknown key here"
-    return f"{'.'.join(path)}: {message}"

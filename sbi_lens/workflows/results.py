@@ -4,9 +4,11 @@ import re
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
+from sbi_lens.cosmography.result import LensResult
 from sbi_lens.engine.files import check_writable, read_json, replacing, write_json, write_text
 from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.posterior import Posterior
@@ -17,6 +19,7 @@ from sbi_lens.population.result import PopulationResult
 SUMMARY, REPORT, RUN_RECORD = "summary.json", "report.html", "run.json"
 _POSTERIOR, _LENSES, _CHECKS = "posterior.nc", "lenses.csv", "checks.json"
 FILES = (SUMMARY, REPORT, _POSTERIOR, _LENSES, _CHECKS)
+Result = TypeVar("Result", PopulationResult, LensResult)
 
 # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
 _FORMULA = re.compile(r"^(?='*[=+\-@])")
@@ -36,7 +39,7 @@ def check_destination(folder: Path, overwrite: bool, source: object) -> None:
         check_writable(path, overwrite)
 
 
-def save_result(result: PopulationResult, report: str) -> None:
+def save_result(result: PopulationResult | LensResult, report: str) -> None:
     """The summary goes last: a folder that has one is whole. Other files there are left alone."""
     folder = result.path
     (folder / SUMMARY).unlink(missing_ok=True)
@@ -47,13 +50,14 @@ def save_result(result: PopulationResult, report: str) -> None:
         index=False, float_format="%.4f", lineterminator="\n"
     )
     write_text(folder / _LENSES, table)
-    write_json(folder / _CHECKS, {name: asdict(check) for name, check in result.checks.items()})
+    if isinstance(result, PopulationResult):
+        write_json(folder / _CHECKS, {name: asdict(check) for name, check in result.checks.items()})
     write_text(folder / REPORT, report)
     write_json(folder / SUMMARY, result.summary)
 
 
-def load_result(path: str | Path) -> PopulationResult:
-    """Opens a folder written by `fit population`."""
+def load_result(path: str | Path) -> PopulationResult | LensResult:
+    """Opens a folder written by any fit."""
     folder = Path(path)
     try:
         summary = read_json(folder / SUMMARY)
@@ -63,6 +67,8 @@ def load_result(path: str | Path) -> PopulationResult:
             folder / _LENSES, dtype={"name": str}, keep_default_na=False, na_values=[""]
         )
         lenses["name"] = lenses["name"].map(lambda name: _ESCAPED.sub("", name))
+        if "analysis" in summary:
+            return LensResult(folder, summary, posterior, lenses.astype({"n_images": "Int64"}))
         checks = {name: Check(**check) for name, check in read_json(folder / _CHECKS).items()}
     except InputError:
         raise
@@ -71,3 +77,10 @@ def load_result(path: str | Path) -> PopulationResult:
             f"{folder} is not a whole result: {error}. Run the fit again with --overwrite."
         ) from None
     return PopulationResult(folder, summary, posterior, lenses, checks)
+
+
+def load_as_result(kind: type[Result], folder: Path) -> Result:
+    result = load_result(folder)
+    if not isinstance(result, kind):
+        raise InputError(f"{folder} holds the result of another kind of fit.")
+    return result

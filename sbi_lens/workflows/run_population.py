@@ -1,101 +1,40 @@
-"""A whole experiment, stage by stage. Run again, it resumes."""
+"""An experiment on a catalogue."""
 
-import shutil
-from dataclasses import dataclass
-from pathlib import Path
-
-from sbi_lens.engine.devices import resolve_device
-from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
-from sbi_lens.engine.formats import check_header, header
+from sbi_lens.engine.files import write_text
 from sbi_lens.engine.progress import log
-from sbi_lens.errors import InputError
 from sbi_lens.population.result import PopulationResult, neural_shifts
 from sbi_lens.population.truth import true_galaxies, true_hyper
 from sbi_lens.report.run_page import Experiment, run_page
-from sbi_lens.workflows.catalogue import MAX_LENSES, read_catalogue
-from sbi_lens.workflows.config import Config, ConfigLike, load_config
+from sbi_lens.workflows.catalogue import read_catalogue
 from sbi_lens.workflows.fit_population import fit_population
-from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, load_result, versions
+from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.results import SUMMARY, load_as_result
+from sbi_lens.workflows.run_folder import CATALOGUE, FITS, SURVEY, RunFolder, RunResult
 from sbi_lens.workflows.simulate import simulate
 
-_SURVEY, _CATALOGUE, _TRAINING = "survey.zarr", "catalogue.csv", "training.zarr"
-_ESTIMATOR, _FITS = "estimator.safetensors", "fits"
-_OWN = (_SURVEY, _CATALOGUE, _TRAINING, _ESTIMATOR, _FITS, REPORT, SUMMARY)
 
-
-@dataclass(frozen=True)
-class RunResult:
-    path: Path
-    fits: dict[str, PopulationResult]
-
-    def __str__(self) -> str:
-        parts = [str(fit) for fit in self.fits.values()]
-        for label, shifts in neural_shifts(list(self.fits.values())).items():
-            rows = [f"  {name:<15}{values['shift']:+6.2f}" for name, values in shifts.items()]
-            parts.append("\n".join([f"Shift from the exact fit, in sigma ({label})", *rows]))
-        return "\n\n".join([*parts, f"Open the report of the whole run: {self.path / REPORT}"])
-
-
-def run(
-    config: ConfigLike,
-    *,
-    out: str | Path | None = None,
-    seed: int | None = None,
-    workers: int | None = None,
-    device: str = "cpu",
-    overwrite: bool = False,
-) -> RunResult:
-    """Simulate a survey, train if the config has [training], run its fits, and write one report.
-
-    `out` defaults to runs/NAME, after the config.
-    """
-    settings = load_config(config, seed)
-    resolve_device(device)
-    if settings.survey.n_lenses > MAX_LENSES:
-        raise InputError(f"survey.n_lenses is above {MAX_LENSES:,}, the most that a fit takes.")
-    name = Path(config).stem if isinstance(config, str | Path) else "experiment"
-    folder = Path(out) if out else Path("runs") / name
-    _claim(folder, settings, overwrite)
-
+def run_population(settings: Config, folder: RunFolder) -> RunResult:
     log(f"Simulating the survey of {settings.survey.n_lenses:,} lenses")
-    survey = simulate(settings, out=folder / _SURVEY, purpose="survey", device=device)
-    if not (folder / _CATALOGUE).exists():
-        write_text(
-            folder / _CATALOGUE,
-            read_catalogue(survey.path).table.to_csv(index=False, lineterminator="\n"),
-        )
-    if settings.training and not (folder / _ESTIMATOR).exists():
-        from sbi_lens.workflows.train import train
-
-        log(f"Simulating {settings.training.n_lenses:,} lenses to train on")
-        store = simulate(
-            settings, out=folder / _TRAINING, purpose="training", workers=workers, device=device
-        )
-        log(
-            str(
-                train(settings, store.path, out=folder / _ESTIMATOR, workers=workers, device=device)
-            )
-        )
-
-    fits = {}
+    survey = simulate(settings, out=folder.path / SURVEY, purpose="survey", device=folder.device)
+    if not (folder.path / CATALOGUE).exists():
+        table = read_catalogue(survey.path).table
+        write_text(folder.path / CATALOGUE, table.to_csv(index=False, lineterminator="\n"))
+    estimator, fits = folder.trained(settings), {}
     for options in settings.fits:
-        path = folder / _FITS / options.name
+        path = folder.path / FITS / options.name
         if not (path / SUMMARY).exists():
             log(f"Fitting {options.name}")
-            estimator = (
-                folder / _ESTIMATOR if settings.training and options.method == "neural" else None
-            )
             fit_population(
-                folder / _SURVEY,
+                survey.path,
                 out=path,
                 config=settings,
-                estimator=estimator,
-                workers=workers,
-                device=device,
+                estimator=estimator if options.method == "neural" else None,
+                workers=folder.workers,
+                device=folder.device,
                 overwrite=True,
                 **dict(options),
             )
-        fits[options.name] = load_result(path)
+        fits[options.name] = load_as_result(PopulationResult, path)
 
     simulator, mocks = settings.simulator("survey"), survey.read()
     galaxies = true_galaxies(simulator, mocks)
@@ -104,33 +43,17 @@ def run(
     }
     trained = settings.training.n_lenses if settings.training else None
     experiment = Experiment(settings.title, simulator, mocks, galaxies, truths, fits, trained)
-    write_text(folder / REPORT, run_page(experiment))
+    shifts = neural_shifts(list(fits.values()))
     summary = {
         "n_lenses": survey.n_rows,
         "truth": truths,
         "fits": {name: fit.parameters for name, fit in fits.items()},
-        "neural_shifts": neural_shifts(list(fits.values())),
+        "neural_shifts": shifts,
         "warnings": experiment.warnings,
-        "versions": versions(),
     }
-    write_json(folder / SUMMARY, header("run") | summary)
-    return RunResult(folder, fits)
-
-
-def _claim(folder: Path, settings: Config, overwrite: bool) -> None:
-    """Makes sure that all this run will find in the folder is its own."""
-    if (folder / RUN_RECORD).exists():
-        record = read_json(folder / RUN_RECORD)
-        check_header(record, "run", folder)
-        if overwrite:
-            for path in (folder / name for name in _OWN):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        elif record["settings"] != settings.model_dump(mode="json"):
-            raise InputError(
-                f"{folder} holds a run with other settings. Choose another --out, or replace "
-                "it with --overwrite."
-            )
-    elif found := [name for name in _OWN if (folder / name).exists()]:
-        raise InputError(f"{folder} holds {found[0]}, which no run made. Choose another --out.")
-    check_writable(folder / RUN_RECORD, overwrite=True)
-    write_json(folder / RUN_RECORD, header("run") | {"settings": settings.model_dump(mode="json")})
+    folder.finish(run_page(experiment), summary)
+    findings = [str(fit) for fit in fits.values()]
+    for label, found in shifts.items():
+        rows = [f"  {name:<15}{values['shift']:+6.2f}" for name, values in found.items()]
+        findings.append("\n".join([f"Shift from the exact fit, in sigma ({label})", *rows]))
+    return RunResult(folder.path, fits, findings)

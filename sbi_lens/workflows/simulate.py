@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
 from sbi_lens.engine.store import Store, fill_store
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.config import MAX_MOCKS, ConfigLike, Purpose, load_config
+from sbi_lens.workflows.config import ConfigLike, load_config
 
-# Fewer mocks than this are done before a cluster would have started.
-_CLUSTER_ROWS = 1_000_000
+# Fewer batches than this are done before a cluster would have started.
+_CLUSTER_BATCHES = 31
 
 
 def simulate(
@@ -24,20 +25,19 @@ def simulate(
 ) -> Store:
     """Write n mock lenses to a Zarr store. Called again, it finishes or repairs the store.
 
-    `purpose` is "survey" for lenses of one population, or "training" for lenses that each have
-    hyper-parameters of their own: the default if the config has a [training] section.
+    `purpose` is "survey" for lenses of one population, to fit, or "training" for the wider range
+    that a network learns from: the default if the config has a [training] section.
     """
     settings, target = load_config(config, seed), resolve_device(device)
     purpose = purpose or ("training" if settings.training else "survey")
     n = settings.section(purpose).n_lenses if n is None else n
     if not 1 <= n <= MAX_MOCKS:
         raise InputError(f"The number of mocks must be between 1 and {MAX_MOCKS:,}, not {n:,}.")
-    if workers is not None and workers < 0:
-        raise InputError(f"The number of workers cannot be {workers}.")
-    if workers is None and (n < _CLUSTER_ROWS or target.type != "cpu"):
+    simulator = settings.simulator(purpose)
+    if workers is None and (n < _CLUSTER_BATCHES * simulator.batch_size or target.type != "cpu"):
         workers = 0
     return fill_store(
-        settings.simulator(purpose),
+        simulator,
         n,
         Path(out),
         seed=settings.seed,

@@ -67,7 +67,7 @@ def to_numbers(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if pd.api.types.is_numeric_dtype(cells):
         return cells.to_numpy(float, na_value=np.nan, copy=True), np.zeros(len(cells), bool)
     text = cells.fillna("").astype(str).str.strip().str.casefold()
-    # No quantity here reaches a thousand, so a comma can only be a decimal mark.
+    # A comma is a decimal mark. Only distances reach 1000, and their lower limit refuses 5,156.
     numbers = pd.to_numeric(
         text.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"), errors="coerce"
     )

@@ -1,12 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from sbi_lens.engine.estimator import Estimator
+from sbi_lens.engine import training
+from sbi_lens.engine.column_estimator import ColumnEstimator
 from sbi_lens.engine.priors import normal_log_prob
 from sbi_lens.engine.random import Random
-from sbi_lens.engine.training import train_estimator
+from sbi_lens.engine.training import Examples, train_estimator
 from sbi_lens.engine.training_settings import Architecture, Schedule
 from sbi_lens.errors import InputError
 
@@ -16,18 +19,35 @@ def examples(seed, n=20_000):
     return {"x": 100 + 5 * x, "y": x.sin() + 0.3 * noise}
 
 
+def fit(checkpoint, block, n_blocks, provenance):
+    build = partial(ColumnEstimator, {"y": ["x"]}, Architecture(width=16, components=2))
+    stream = Examples(block, n_blocks, examples(99))
+    return train_estimator(build, stream, Schedule(batch_size=256), provenance, checkpoint, 0)
+
+
 @pytest.fixture(scope="module")
-def estimator():
-    shape, schedule = Architecture(width=16, components=2), Schedule(epochs=8, batch_size=256)
-    return train_estimator(
-        {"y": ["x"]},
-        shape,
-        schedule,
-        examples(99),
-        lambda i: [examples(i)],
-        20_000,
-        Random(0, "test"),
-    )
+def estimator(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("training") / "checkpoint", lambda i, _: examples(i), 8, {})
+
+
+def test_a_stopped_training_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    asked = []
+
+    def block(index, random):
+        asked.append(index)
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return examples(random.integer(), 1000)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path / "stopped", block, 4, {})
+    with pytest.raises(InputError, match="other settings"):
+        fit(tmp_path / "stopped", block, 4, {"seed": 1})
+    resumed, whole = (fit(tmp_path / name, block, 4, {}) for name in ("stopped", "whole"))
+    assert asked == [0, 1, 2, 2, 3, 0, 1, 2, 3]
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert resumed.provenance == whole.provenance
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.4])
@@ -47,7 +67,7 @@ def test_its_loss_is_that_of_sbi(estimator):
 def test_it_reloads_exactly_and_notices_changed_weights(estimator, tmp_path):
     path, columns = tmp_path / "estimator", examples(50, 100)
     estimator.save(path)
-    loaded = Estimator.load(path)
+    loaded = ColumnEstimator.load(path)
     assert torch.equal(loaded.loss(columns), estimator.loss(columns))
     assert (loaded.ranges, loaded.provenance) == (estimator.ranges, estimator.provenance)
 
@@ -56,10 +76,10 @@ def test_it_reloads_exactly_and_notices_changed_weights(estimator, tmp_path):
     tensors = {k: v * 1.1 if "weight" in k else v for k, v in load_file(path).items()}
     save_file(tensors, tmp_path / "changed", metadata)
     with pytest.raises(InputError, match="values saved with it"):
-        Estimator.load(tmp_path / "changed")
+        ColumnEstimator.load(tmp_path / "changed")
 
 
 def test_a_pickle_is_never_opened(estimator, tmp_path):
     torch.save(estimator.state_dict(), tmp_path / "weights.pt")
-    with pytest.raises(InputError, match="not an estimator"):
-        Estimator.load(tmp_path / "weights.pt")
+    with pytest.raises(InputError, match="not an sbi_lens estimator"):
+        ColumnEstimator.load(tmp_path / "weights.pt")

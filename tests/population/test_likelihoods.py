@@ -18,7 +18,7 @@ from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import HyperPrior
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.workflows.catalogue import read_catalogue
-from sbi_lens.workflows.config import Config
+from sbi_lens.workflows.population_config import Config
 
 NAMES = list(HyperPrior.model_fields)
 LIGHT = (11.4, 0.3, 1.0, 0.8, 0.15)

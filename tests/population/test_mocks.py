@@ -10,7 +10,7 @@ from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.simulator import failed, simulate_rows
 from sbi_lens.population.model import Slopes
 from sbi_lens.population.truth import fit_gnfw, true_galaxies, true_hyper
-from sbi_lens.workflows.config import Config
+from sbi_lens.workflows.population_config import Config
 
 
 @given(st.floats(-7, 7), st.floats(0.02, 0.5), st.sampled_from([0.8, 1.8]), st.floats(0.001, 0.999))

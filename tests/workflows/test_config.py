@@ -11,7 +11,10 @@ from sbi_lens import Config, InputError, load_config
 def test_built_in_configs_load_by_name_and_survive_json(path):
     config = load_config(path.stem)
     assert config == load_config(path)
-    assert Config.model_validate_json(config.model_dump_json()).model_dump() == config.model_dump()
+    assert (
+        type(config).model_validate_json(config.model_dump_json()).model_dump()
+        == config.model_dump()
+    )
 
 
 @pytest.mark.parametrize(

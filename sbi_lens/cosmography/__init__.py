@@ -1,0 +1,1 @@
+"""From lens models and time delays to distances and H0."""

@@ -1,0 +1,1 @@
+"""From pixels to lens models: rendering, mocks, the network and its refinement."""

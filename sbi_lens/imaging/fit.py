@@ -1,0 +1,174 @@
+"""One cutout to the posterior of its lens, with a verdict."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns, to_device
+from sbi_lens.engine.devices import CPU
+from sbi_lens.engine.importance import sample_near
+from sbi_lens.engine.least_squares import Mode, minimise
+from sbi_lens.engine.random import Random
+from sbi_lens.imaging import verdict
+from sbi_lens.imaging.coordinates import Coordinates, within_limits
+from sbi_lens.imaging.cutout import Cutout, Unfit
+from sbi_lens.imaging.delays import Delays, match_labels
+from sbi_lens.imaging.fit_settings import LensSampling, Method, Tolerances
+from sbi_lens.imaging.guide import Guide, consult
+from sbi_lens.imaging.network import ImageEstimator
+from sbi_lens.imaging.peaks import Peaks, find_peaks, rough_centre
+from sbi_lens.imaging.refine import allowed_chi2, best_model, polish
+from sbi_lens.imaging.scene import fermat_potentials, point
+from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.starts import starting_scenes, with_amplitudes
+from sbi_lens.imaging.target import NeuralTarget, Target, missing_images, model_image
+
+_SEARCHED, _LEAST_REACH, _REACH = 10.0, 3.6, 2.4  # arcsec, arcsec, and Einstein radii
+_LEAST_PIXELS = 200
+_NEAR_CENTRE = 0.25  # arcsec
+_PEAK_ERROR, _UNSEEN_ERROR = 0.15, 2.0  # of an image's position, in sigmas of the PSF's core
+
+
+@dataclass(frozen=True)
+class LensFit:
+    status: str
+    best: Columns = field(default_factory=dict)  # one row; images in order of arrival
+    draws: Columns = field(default_factory=dict)  # with `ddt_model` if there are delays
+    pictures: Columns = field(default_factory=dict)  # `data`, `model` in blank noise, and `pulls`
+    diagnostics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LensFitter:
+    estimator: ImageEstimator
+    method: Method
+    prior: ScenePrior
+    tolerances: Tolerances
+    sampling: LensSampling
+
+    def __call__(self, cutout: Cutout, random: Random) -> LensFit:
+        if cutout.good.sum() < _LEAST_PIXELS:
+            return LensFit(f"no data: fewer than {_LEAST_PIXELS} pixels are usable")
+        try:
+            with torch.no_grad():
+                cutout, guide, peaks = self._look_at(cutout)
+                if not (starts := starting_scenes(cutout, guide, peaks)):
+                    raise Unfit("no quasar images found")
+                if self.method == "neural":
+                    return self._by_network(cutout, guide, peaks, starts[0], random)
+                return self._by_pixels(cutout, starts, random)
+        except Unfit as reason:
+            return LensFit(
+                str(reason), pictures={"data": (cutout.image / cutout.blank_noise).cpu()}
+            )
+
+    def _look_at(self, cutout: Cutout) -> tuple[Cutout, Guide, Peaks]:
+        """The part of the cutout with the lens, and what the network and a filter see there."""
+        given = cutout.positions[cutout.positions.isfinite()]
+        cutout = cutout.around(complex(given.mean()) if len(given) else cutout.centre, _SEARCHED)
+        centre = rough_centre(cutout)
+        peaks = find_peaks(cutout, centre)
+        if not len(peaks.positions):
+            raise Unfit("no quasar images found")
+        images = given if len(given) > 1 else peaks.away_from(centre, _NEAR_CENTRE).positions[:2]
+        size = float((images - centre).abs().mean().nan_to_num(1.0))
+        guide = consult(self.estimator, cutout, centre, size)
+        reach = max(_LEAST_REACH, _REACH * max(size, guide.best["theta_e"].item()))
+        return cutout.around(point(guide.best, "center").item(), reach), guide, peaks
+
+    def _by_pixels(self, cutout: Cutout, starts: list[Columns], random: Random) -> LensFit:
+        model = best_model(cutout, starts, self.prior, self.tolerances)
+        fault = verdict.coverage_fault(cutout, model.scene) or verdict.pixel_fault(
+            model, allowed_chi2(cutout, self.tolerances)
+        )
+        if not fault:
+            try:
+                if delays := Delays.tie(cutout, point(model.scene, "image")[0]):
+                    model = polish(replace(model.target, delays=delays), model.mode)
+            except Unfit as reason:
+                fault = str(reason)
+        fit = self._sample(model.target, model.mode, fault, random)
+        return _with_pixels(fit, cutout, model.pulls)
+
+    def _by_network(
+        self, cutout: Cutout, guide: Guide, peaks: Peaks, start: Columns, random: Random
+    ) -> LensFit:
+        positions, errors = _measured_images(cutout, peaks, point(start, "image")[0])
+        coordinates = Coordinates(self.prior, len(positions), NeuralTarget.COLUMNS)
+        delays = Delays.tie(cutout, positions)
+        target = NeuralTarget(
+            cutout, coordinates, self.tolerances.astrometry, delays, guide, positions, errors
+        )
+        start_point = coordinates.point_of(start)
+        mode = minimise(target.residuals, start_point, coordinates.scales.to(start_point))
+        fit = self._sample(target, mode, verdict.coverage_fault(cutout, start), random)
+        fit = replace(fit, best=with_amplitudes(cutout, fit.best, cutout.noise))
+        return _with_pixels(
+            fit, cutout, (cutout.image - model_image(cutout, fit.best)[0]) / cutout.noise
+        )
+
+    def _sample(self, target: Target, mode: Mode, fault: str | None, random: Random) -> LensFit:
+        """A lens that has already failed keeps draws from the Gaussian at its mode."""
+        sampling, coordinates = self.sampling, target.coordinates
+        points = mode.point + random.normal(sampling.draws, len(mode.point)).double() @ mode.axes.T
+        if not fault:
+            scenes = coordinates.scenes(points)[0]
+            excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
+            target = replace(target, near_caustic=excess > 0)
+            fault = (
+                verdict.prior_fault(self.prior, scenes)
+                or verdict.constraint_fault(target, mode.point)
+                or verdict.count_fault(excess)
+            )
+        diagnostics = {}
+        if not fault:
+            wanted = sampling.effective_draws
+            draws = sample_near(target, mode, wanted, sampling.draws, sampling.max_renders, random)
+            points, fault = draws.points, verdict.sampling_fault(draws, wanted)
+            diagnostics = {"efficiency": draws.effective / draws.calls, "ess": draws.effective}
+            diagnostics["mcmc"] = draws.method == "mcmc"
+        scenes, rays = coordinates.scenes(torch.cat([mode.point[None], points]))
+        fermat = fermat_potentials(scenes, rays)
+        scenes = {
+            k: v[:, fermat[0].argsort()] if v.ndim == 2 else v
+            for k, v in within_limits(scenes).items()
+        }
+        scenes |= target.delays.distance(fermat) if target.delays else {}
+        best, drawn = (
+            {name: values[rows] for name, values in scenes.items()}
+            for rows in (slice(1), slice(1, None))
+        )
+        return LensFit(fault or verdict.OK, best, drawn, diagnostics=diagnostics)
+
+
+def _measured_images(cutout: Cutout, peaks: Peaks, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Positions and their errors: those given if they are exact, or else those of peaks."""
+    width = cutout.psf.core_sigma * cutout.pixel_scale
+    apart = (images[:, None] - peaks.positions).abs()
+    distance, nearest = apart.min(1)
+    blended = (images[:, None] - images).abs().lt(3 * width).sum(1) > 1
+    seen = (distance < width) & ~blended
+    positions = torch.where(seen, peaks.positions[nearest], images)
+    errors = width * torch.where(seen, _PEAK_ERROR, _UNSEEN_ERROR).double()
+    if cutout.position_error:
+        for label, image in match_labels(cutout, images).items():
+            positions[image], errors[image] = cutout.positions[label], cutout.position_error
+    return positions, errors
+
+
+def _with_pixels(fit: LensFit, cutout: Cutout, pulls: Tensor) -> LensFit:
+    pictures = {
+        "data": cutout.image / cutout.blank_noise,
+        "model": model_image(cutout, fit.best)[0] / cutout.blank_noise,
+        "pulls": pulls.float(),
+    }
+    best = fit.best | {"sky_level": cutout.blank_noise * fit.best["background"]}
+    chi2 = float(pulls[cutout.good].square().mean())
+    return LensFit(
+        fit.status,
+        to_device(best, CPU),
+        to_device(fit.draws, CPU),
+        to_device(pictures, CPU),
+        fit.diagnostics | {"chi2": chi2},
+    )

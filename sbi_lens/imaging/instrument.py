@@ -1,0 +1,69 @@
+"""The telescope and detector that mocks are seen with."""
+
+import math
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns, batch_pixels, concatenate, device_of, split
+from sbi_lens.engine.priors import Variable, bounds
+from sbi_lens.engine.random import normal_fields
+from sbi_lens.engine.settings import Settings
+from sbi_lens.imaging.camera import Rendering
+from sbi_lens.physics.light import counts
+
+MAX_PIXELS, MAX_PSF_SAMPLES, MAX_SUPERSAMPLING = 2048, 1024, 10
+PIXEL_SCALES = (0.01, 1.0)
+CONDITIONS = ("seeing", "exposure", "sky")  # each mock has its own
+
+
+class Instrument(Settings):
+    """The defaults are two HST orbits with WFC3 in F160W, as in Park et al. 2021."""
+
+    pixels: int | tuple[int, int] = 64  # or rows and columns
+    pixel_scale: float = Field(0.08, ge=PIXEL_SCALES[0], le=PIXEL_SCALES[1])
+    zero_point: float = 25.9463  # AB magnitude of one electron a second
+    psf: str | None = None  # a FITS file; None: computed for HST
+    psf_supersampling: int = Field(1, ge=1, le=MAX_SUPERSAMPLING)
+    seeing: Variable = 0.0  # FWHM of a Gaussian that blurs the PSF further
+    exposure: Variable = 5400.0  # seconds
+    sky: Variable = 22.0  # magnitudes per square arcsec
+    read_noise: float = Field(4.0, ge=0)  # electrons
+    rendering: Rendering = "accurate"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 8 <= min(self.shape) <= max(self.shape) <= MAX_PIXELS:
+            raise ValueError(f"pixels must be between 8 and {MAX_PIXELS}")
+        if bounds(self.exposure)[0] <= 0 or bounds(self.seeing)[0] < 0:
+            raise ValueError("exposure must be positive, and seeing not negative")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.pixels, self.pixels) if isinstance(self.pixels, int) else self.pixels
+
+    def sky_noise(self, mocks: Columns) -> Tensor:
+        """Of a blank pixel, in counts per second."""
+        sky = counts(mocks["sky"], self.zero_point) * self.pixel_scale**2
+        return torch.sqrt(sky * mocks["exposure"] + self.read_noise**2) / mocks["exposure"]
+
+    def observe(self, mocks: Columns) -> Columns:
+        """The noisy, sky-subtracted `image` that `noise_seed` stands for, and its 1-sigma `noise`.
+
+        Photon noise is Gaussian with the variance of a Poisson distribution.
+        """
+        rows = max(batch_pixels(device_of(mocks)) // math.prod(self.shape), 1)
+        needed = {name: mocks[name] for name in ("noise_free", "noise_seed", "exposure")}
+        parts = split(needed | {"blank": self.sky_noise(mocks)}, rows)
+        return concatenate(map(_add_noise, parts))
+
+
+def _add_noise(mocks: Columns) -> Columns:
+    clean = mocks["noise_free"]
+    blank, exposure = mocks["blank"][:, None, None], mocks["exposure"][:, None, None]
+    noise = clean.clamp(min=0).div_(exposure).add_(blank**2).sqrt_()
+    pulls = normal_fields(mocks["noise_seed"], clean[0].numel()).reshape(clean.shape)
+    return {"image": pulls.mul_(noise).add_(clean), "noise": noise}

@@ -1,0 +1,147 @@
+"""The posterior of a scene given its pixels: a convolutional embedding and an sbi density."""
+
+from typing import Any, Self
+
+import torch
+from sbi.neural_nets.estimators.mixture_density_estimator import (
+    MixtureDensityEstimator,
+    MultivariateGaussianMDN,
+)
+from torch import Tensor, nn
+
+from sbi_lens.engine.columns import Columns, to_device
+from sbi_lens.engine.estimator import Estimator
+from sbi_lens.engine.priors import Distribution, Variable
+from sbi_lens.engine.random import Random
+from sbi_lens.engine.training_settings import Architecture
+from sbi_lens.imaging.instrument import Instrument
+from sbi_lens.imaging.mocks import ImageSimulator
+from sbi_lens.imaging.scene_prior import ScenePrior
+
+
+def training_examples(simulator: ImageSimulator, random: Random, mocks: Columns) -> Columns:
+    """Mocks as the network sees them, with fresh noise."""
+    mocks = to_device(mocks, random.device)
+    fresh = {"noise_seed": random.seeds(len(mocks["noise_seed"]))}
+    truth = {name: mocks[f"true_{name}"] for name in simulator.scenes.free}
+    return {
+        "pixels": simulator.instrument.observe(mocks | fresh)["image"],
+        "latent": simulator.scenes.to_normal(truth).float(),
+    }
+
+
+class ImageEstimator(Estimator):
+    """Its density is over the space in which the training prior is a unit normal.
+
+    So no draw leaves the prior, and dividing the prior out again is exact.
+    """
+
+    reads = "images"
+
+    def __init__(
+        self,
+        scenes: ScenePrior,
+        instrument: Instrument,
+        architecture: Architecture,
+        examples: Columns,
+    ) -> None:
+        super().__init__(architecture, examples)
+        self.scenes, self.instrument = scenes, instrument
+        width, size = architecture.width, len(scenes.free)
+        blocks = [_Residual(width) for _ in range(architecture.depth - 1)]
+        head = nn.Sequential(*blocks, nn.LayerNorm(width))
+        mixture = MultivariateGaussianMDN(
+            size, width, width, architecture.components, head, custom_initialization=True
+        )
+        embedding = _Embedding(examples["pixels"], width)
+        self.density = MixtureDensityEstimator(
+            mixture, torch.Size([size]), torch.Size(instrument.shape), embedding
+        )
+
+    def loss(self, columns: Columns) -> Tensor:
+        return self.density.loss(columns["latent"], columns["pixels"])
+
+    def gaussians(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of each image's posterior, in the latent space."""
+        mixture = self.density.get_uncorrected_mog(pixels)
+        shares, means = mixture.logits.double().softmax(-1)[..., None], mixture.means.double()
+        mean = (shares * means).sum(1)
+        apart = (means - mean[:, None])[..., None]
+        spread = mixture.precisions.double().inverse() + apart @ apart.mT
+        return mean, (shares[..., None] * spread).sum(1)
+
+    def usual(self, name: str) -> list[float]:
+        """The 5th, 50th and 95th percentiles of a parameter in training."""
+        return _usual(self.scenes.independent.variables[name]).tolist()
+
+    @property
+    def usual_noise(self) -> list[float]:
+        """That of a blank pixel in the deeper and in the shallower of the training images."""
+        conditions = {name: _usual(getattr(self.instrument, name)) for name in ("exposure", "sky")}
+        return self.instrument.sky_noise(conditions)[[2, 0]].tolist()
+
+    @property
+    def design(self) -> dict[str, Any]:
+        return super().design | {
+            "scenes": self.scenes.model_dump(mode="json"),
+            "instrument": self.instrument.model_dump(mode="json"),
+        }
+
+    @classmethod
+    def rebuild(cls, design: dict[str, Any], probes: Columns) -> Self:
+        scenes, instrument = ScenePrior(**design["scenes"]), Instrument(**design["instrument"])
+        return cls(scenes, instrument, Architecture(**design["architecture"]), probes)
+
+
+def _usual(variable: Variable) -> Tensor:
+    shares = torch.tensor([0.05, 0.5, 0.95])
+    return (
+        variable.quantile(shares) if isinstance(variable, Distribution) else 0 * shares + variable
+    )
+
+
+class _Embedding(nn.Module):
+    """Nothing is pooled away, since most of a lens model is in where things are."""
+
+    softening: Tensor
+
+    def __init__(self, examples: Tensor, width: int) -> None:
+        super().__init__()
+        self.register_buffer("softening", examples.abs().flatten(1).quantile(0.1, 1).median())
+        unit, layers = max(width // 12, 4), list[nn.Module]()
+        for inputs, outputs, size, stride in (
+            (2, unit, 6, 4),
+            (unit, 2 * unit, 3, 2),
+            (2 * unit, 2 * unit, 3, 1),
+            (2 * unit, 3 * unit, 3, 2),
+        ):
+            convolution = nn.Conv2d(inputs, outputs, size, stride, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.SiLU()]
+        self.layers = nn.Sequential(*layers, nn.Flatten())
+        features = self.layers(torch.zeros(2, 2, *examples.shape[1:])).shape[1]
+        self.layers.append(nn.Linear(features, width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        ratio = pixels.abs() / self.softening
+        scaled = torch.log(ratio + torch.sqrt(ratio * ratio + 1)).copysign(pixels)  # a quick asinh
+        # Arcs are faint beside the smooth lens light, and a sharpened copy lets them be learnt.
+        detail = scaled - _smoothing(scaled, 1) @ (scaled @ _smoothing(scaled, 2).T)
+        planes = torch.stack([scaled / 2 - 1, 4 * detail], -1).permute(0, 3, 1, 2)
+        with torch.autocast("cuda", torch.bfloat16, enabled=pixels.is_cuda):
+            return self.layers(planes).float()
+
+
+def _smoothing(images: Tensor, axis: int) -> Tensor:
+    places = torch.arange(images.shape[axis], device=images.device)
+    weights = (4.0 - (places[:, None] - places).abs()).clamp(min=0)
+    return weights / weights.sum(1, keepdim=True)
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(
+            nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + super().forward(features)

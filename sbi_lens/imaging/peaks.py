@@ -1,0 +1,61 @@
+"""Finds the lens and the point-like sources in a cutout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter, maximum_filter
+from torch import Tensor
+
+from sbi_lens.imaging.cutout import Cutout
+
+_MOST_PEAKS, _LEAST_SIGNIFICANCE = 9, 5.0
+_SYSTEM_SIZE, _OFF_CENTRE, _FARTHEST = 0.7, 4.0, 5.5  # arcsec
+
+
+@dataclass(frozen=True)
+class Peaks:
+    positions: Tensor  # from the strongest down
+    strengths: Tensor
+
+    def away_from(self, position: complex, distance: float) -> "Peaks":
+        far = (self.positions - position).abs() > distance
+        return Peaks(self.positions[far], self.strengths[far])
+
+
+def rough_centre(cutout: Cutout) -> complex:
+    """The middle of the lens system: where compressed, blurred light peaks near the cutout's."""
+    compressed = np.arcsinh(cutout.filled / (3 * cutout.blank_noise))
+    smooth = gaussian_filter(compressed, _SYSTEM_SIZE / cutout.pixel_scale, mode="nearest")
+    grid = cutout.grid.cpu().numpy()
+    nearness = np.exp(-0.5 * (abs(grid - cutout.centre) / _OFF_CENTRE) ** 2)
+    return complex(grid.flat[((smooth - smooth.min()) * nearness).argmax()])
+
+
+def find_peaks(cutout: Cutout, centre: complex) -> Peaks:
+    """Maxima of the image's curvature on the scale of the PSF's core."""
+    sigma = max(0.55 * cutout.psf.core_sigma, 0.6)
+
+    def curvature(pixels: np.ndarray) -> np.ndarray:
+        # The lesser of the two principal curvatures is small along an arc, and large at a point.
+        xx, yy, xy = (gaussian_filter(pixels, sigma, order) for order in ((0, 2), (2, 0), (1, 1)))
+        return -(xx + yy) / 2 - 0.7 * np.hypot((xx - yy) / 2, xy)
+
+    pointed = curvature(cutout.filled.astype(float))
+    noise = np.where(cutout.good.cpu(), cutout.noise.cpu(), cutout.blank_noise) * 0.2 / sigma**3
+    found = (pointed == maximum_filter(pointed, 3)) & (pointed > _LEAST_SIGNIFICANCE * noise)
+    found &= (cutout.grid - centre).abs().cpu().numpy() < _FARTHEST
+    rows, columns = (at + 1 for at in found[1:-1, 1:-1].nonzero())
+    strongest = np.argsort(-pointed[rows, columns])[:_MOST_PEAKS]
+    rows, columns = rows[strongest], columns[strongest]
+
+    def vertex(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        return (after - before) / (4 * pointed[rows, columns] - 2 * (before + after) + 1e-30)
+
+    shift = vertex(pointed[rows, columns - 1], pointed[rows, columns + 1])
+    shift = shift + 1j * vertex(pointed[rows - 1, columns], pointed[rows + 1, columns])
+    positions = cutout.grid.cpu().numpy()[rows, columns] + cutout.pixel_scale * shift
+    device = cutout.image.device
+    return Peaks(
+        torch.tensor(positions, device=device), torch.tensor(pointed[rows, columns], device=device)
+    )

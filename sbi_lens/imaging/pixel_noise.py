@@ -1,0 +1,80 @@
+"""The covariance of a cutout's pixels about its model.
+
+No PSF is exact, and no galaxy is a Sersic profile at its very centre. Both errors are coherent over
+many bright pixels, so taken for independent noise they would bias the host, and with it the slope.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns
+from sbi_lens.imaging.cutout import Cutout
+from sbi_lens.imaging.scene import DARK, galaxy, point
+from sbi_lens.physics.light import counts
+
+_CORE_RADIUS, _CORE_ERROR = 0.04, 0.3  # arcsec, and the share of the light within it
+_RINGS = 14  # each wider than the last by the root of 2
+_WINGS = 8.0  # core sigmas, beyond which a PSF's error grows with the radius
+
+
+@dataclass(frozen=True)
+class PixelNoise:
+    """Independent errors, and a few patterns of unknown strength that are marginalised over."""
+
+    sigma: Tensor
+    patterns: Tensor | None = None  # orthogonal rows over the pixels, scaled for `whiten`
+
+    @classmethod
+    def around(cls, cutout: Cutout, scene: Columns, psf_error: float) -> "PixelNoise":
+        """With the errors to expect of a model close to this scene."""
+        images, psf = point(scene, "image"), cutout.psf
+        flux = counts(scene["image_mag"], cutout.zero_point).float()[0, :, None, None]
+        stars = flux * cutout.camera.stars(images)[0]
+        radius = (cutout.grid - images[0, :, None, None]).abs().float() / cutout.pixel_scale
+        beyond = (flux * psf.missing_wings(radius) * (stars == 0)).sum(0)
+        sigma = (cutout.noise**2 + (psf_error * stars.sum(0)) ** 2 + beyond**2).sqrt()
+        patterns = [
+            psf_error * psf.core_sigma**2 / 2 * _second_differences(stars),
+            psf_error * _rings(stars, radius / psf.core_sigma),
+            beyond[None],
+            _CORE_ERROR * _core(cutout, scene, "light", "host"),
+            _CORE_ERROR * _core(cutout, scene, "host", "light"),
+        ]
+        pulls = (torch.cat(patterns) / sigma).flatten(1).double()
+        _, strengths, directions = torch.linalg.svd(pulls, full_matrices=False)
+        removed = 1 - (1 + strengths**2).rsqrt()
+        return cls(sigma, (removed.sqrt()[:, None] * directions).float())
+
+    def whiten(self, differences: Tensor) -> Tensor:
+        """Images of differences to rows of independent unit normals."""
+        pulls = (differences / self.sigma).flatten(1)
+        return pulls if self.patterns is None else pulls - pulls @ self.patterns.T @ self.patterns
+
+
+def _second_differences(stars: Tensor) -> Tensor:
+    """What a change in each star's width or shape looks like."""
+    edged = torch.nn.functional.pad(stars, (1, 1, 1, 1), mode="replicate")
+    twist = (edged[:, 2:, 2:] + edged[:, :-2, :-2] - edged[:, 2:, :-2] - edged[:, :-2, 2:]) / 4
+    return torch.cat([edged[:, 1:-1].diff(2, dim=2), edged[:, :, 1:-1].diff(2, dim=1), twist])
+
+
+def _rings(stars: Tensor, radius: Tensor) -> Tensor:
+    """What a change in the PSF's radial profile, the same for every star, looks like."""
+    ring, weighted = 2 * torch.log2(1 + radius), stars * (radius / _WINGS).clamp(min=1)
+    return torch.stack(
+        [(weighted * (1 - (ring - n).abs()).clamp(min=0)).sum(0) for n in range(_RINGS)]
+    )
+
+
+def _core(cutout: Cutout, scene: Columns, name: str, other: str) -> Tensor:
+    """The image of the light in one galaxy's core."""
+    share = galaxy(scene, name, cutout.zero_point).share_within(_CORE_RADIUS)
+    core = {
+        f"{name}_index": torch.full_like(share, 0.5),
+        f"{name}_radius": torch.full_like(share, 0.7 * _CORE_RADIUS),
+        f"{name}_mag": scene[f"{name}_mag"] - 2.5 * share.log10(),
+        f"{other}_mag": torch.full_like(share, DARK),
+    }
+    return cutout.camera.render({k: v for k, v in (scene | core).items() if k != "image_mag"})

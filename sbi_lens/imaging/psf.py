@@ -1,0 +1,100 @@
+"""Point spread functions: a user's pixels, or one computed for a telescope like HST."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.signal.windows import tukey
+from torch import Tensor
+
+from sbi_lens.physics.distances import ARCSEC
+
+FWHM = math.sqrt(8 * math.log(2))  # of a Gaussian, in sigma
+
+# HST's aperture, and the band of WFC3's F160W filter, in metres.
+_DIAMETER, _OBSCURED, _VANE_WIDTH = 2.4, 0.33, 0.026
+_WAVELENGTHS = np.linspace(1.42e-6, 1.66e-6, 5)
+_PUPIL_SAMPLES, _FINEST_STEP, _REACH = 192, 0.03, 2.56
+
+
+@dataclass(frozen=True)
+class Psf:
+    """Square, of odd size and unit sum, with its centre within half a sample of the middle."""
+
+    kernel: Tensor
+    supersampling: int = 1  # samples along one side of an image pixel
+    offset: tuple[float, float] = (0.0, 0.0)  # of the centre in x and y, in samples
+
+    @classmethod
+    def from_pixels(cls, pixels: np.ndarray, supersampling: int = 1) -> "Psf":
+        """From an array of any shape and sum, wherever in it the star lies."""
+        pixels = np.asarray(pixels, float) / np.sum(pixels, dtype=float)
+        centre = _core_centroid(pixels)
+        middle = np.floor(centre + 0.5).astype(int)
+        after = np.array(pixels.shape) - 1 - middle
+        half = max(*middle, *after)
+        kernel = np.pad(pixels, np.column_stack([half - middle, half - after]))
+        y, x = (centre - middle).tolist()
+        return cls(torch.from_numpy(kernel).float(), supersampling, (x, y))
+
+    @property
+    def core_sigma(self) -> float:
+        """In image pixels: that of a Gaussian with as many samples above half its peak."""
+        return _core_sigma(self.kernel.numpy()) / self.supersampling
+
+    def missing_wings(self, radius: Tensor) -> Tensor:
+        """The light to expect in a pixel beyond the kernel's edge, this many pixels from a star."""
+        half = len(self.kernel) // 2
+        places = torch.arange(-half, half + 1) / self.supersampling
+        own = torch.hypot(places, places[:, None])
+        edge = float(torch.cat([own[self.kernel == 0], places[-1:]]).min().clamp(min=2))
+        rim = (own > 0.7 * edge) & (own < edge)
+        # Diffraction by a round mirror falls as the cube of the radius.
+        level = float((self.kernel * own**3)[rim].mean().nan_to_num(0.0)) * self.supersampling**2
+        return level / radius.clamp(min=edge) ** 3
+
+    def blurred(self, fwhm: float) -> "Psf":
+        """With a Gaussian of this width in image pixels."""
+        return replace(self, kernel=blur(self.kernel, torch.tensor([fwhm * self.supersampling]))[0])
+
+
+def blur(kernel: Tensor, fwhm: Tensor) -> Tensor:
+    """One kernel for each width, which is in samples."""
+    places = torch.arange(len(kernel), device=fwhm.device)
+    sigma = (fwhm / FWHM).clamp(min=1e-3)[:, None, None]
+    spread = torch.exp(-0.5 * ((places[:, None] - places) / sigma).square().clamp(max=50))
+    spread = spread / spread.sum(1, keepdim=True)
+    return spread @ kernel.to(spread) @ spread.mT
+
+
+def hst_like(pixel_scale: float) -> np.ndarray:
+    """Diffraction by an obscured mirror with four diagonal vanes, averaged over each pixel."""
+    across = _DIAMETER * ((np.arange(_PUPIL_SAMPLES) + 0.5) / _PUPIL_SAMPLES - 0.5)
+    u, v = across[None], across[:, None]
+    radius = np.hypot(u, v) / (_DIAMETER / 2)
+    vanes = np.minimum(abs(u - v), abs(u + v)) < _VANE_WIDTH / math.sqrt(2)
+    pupil = (radius < 1) & (radius > _OBSCURED) & ~vanes
+
+    size, fine = 2 * round(_REACH / pixel_scale) + 1, math.ceil(pixel_scale / _FINEST_STEP)
+    angles = (np.arange(size * fine) - (size * fine - 1) / 2) * pixel_scale / fine * ARCSEC
+    # The pupil is even along both axes, so its transform needs only cosines.
+    waves = np.cos(2 * np.pi * angles[:, None] * across / _WAVELENGTHS[:, None, None])
+    light = ((waves @ pupil @ waves.mT / _WAVELENGTHS[:, None, None]) ** 2).sum(0)
+    taper = tukey(size, 0.25)
+    pixels = light.reshape(size, fine, size, fine).sum((1, 3)) * np.outer(taper, taper)
+    return (pixels / pixels.sum()).round(10)
+
+
+def _core_sigma(pixels: np.ndarray) -> float:
+    return 2 * math.sqrt(np.count_nonzero(pixels >= pixels.max() / 2) / math.pi) / FWHM
+
+
+def _core_centroid(pixels: np.ndarray) -> np.ndarray:
+    """Row and column, under a Gaussian window, so that neither wings nor neighbours pull it."""
+    places = np.indices(pixels.shape).reshape(2, -1).T
+    centre, width = places[pixels.argmax()].astype(float), max(_core_sigma(pixels), 1.5)
+    for _ in range(40):
+        weights = pixels.ravel() * np.exp(-0.5 * ((places - centre) ** 2).sum(1) / width**2)
+        centre = weights @ places / weights.sum()
+    return centre.round(6)

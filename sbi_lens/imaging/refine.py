@@ -1,0 +1,130 @@
+"""From starting scenes to the best model of the pixels."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sbi_lens.engine.columns import Columns
+from sbi_lens.engine.least_squares import Mode, minimise
+from sbi_lens.imaging.coordinates import Coordinates, within_limits
+from sbi_lens.imaging.cutout import Cutout
+from sbi_lens.imaging.fit_settings import Tolerances
+from sbi_lens.imaging.pixel_noise import PixelNoise
+from sbi_lens.imaging.scene import as_columns, point, quasar_rays
+from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.starts import with_amplitudes
+from sbi_lens.imaging.target import PixelTarget, missing_images, model_image
+from sbi_lens.physics.lens_equation import MAX_IMAGES
+
+_MOST_TRIES, _MOST_TENSION = 5, 30.0
+_VANISHED = 1.5  # magnitudes
+# The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
+_FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
+_CHANCE = 4.5  # sigma
+_RING = 1.6  # Einstein radii
+
+
+@dataclass(frozen=True)
+class Model:
+    target: PixelTarget
+    mode: Mode
+
+    @cached_property
+    def scene(self) -> Columns:
+        return within_limits(self.target.coordinates.scenes(self.mode.point[None])[0])
+
+    @property
+    def pulls(self) -> Tensor:
+        """Data minus model, in sigma."""
+        shape = self.target.cutout.image.shape
+        return -self.mode.residuals[: shape.numel()].reshape(shape)
+
+    @property
+    def chi2(self) -> float:
+        return float(self.pulls[self.target.cutout.good].square().mean())
+
+    def misfit(self, allowed: float) -> float | None:
+        """The chi2 per pixel, overall or on the ring, if it is above `allowed` beyond chance."""
+        cutout, scene = self.target.cutout, self.scene
+        near = (cutout.grid - point(scene, "center")).abs() < _RING * scene["theta_e"]
+        for pixels in (cutout.good, cutout.good & near):
+            chi2, n = float(self.pulls[pixels].square().mean()), max(int(pixels.sum()), 1)
+            if not chi2 <= max(allowed, 1 + _CHANCE * math.sqrt(2 / n)):
+                return chi2
+        return None
+
+    @property
+    def tension(self) -> float:
+        """The chi2 of all but the pixels, beyond one for each term."""
+        rest = self.mode.residuals[self.target.cutout.image.numel() :]
+        return float(rest.square().sum()) - len(rest)
+
+    @property
+    def strained(self) -> bool:
+        return not self.tension < _MOST_TENSION
+
+    @property
+    def vanished(self) -> Tensor:
+        """Which images have come out far fainter than the lens makes them."""
+        gain = quasar_rays(self.scene).magnification[0].abs()
+        unlensed = self.scene["image_mag"][0] + 2.5 * gain.log10()
+        return unlensed > unlensed.min() + _VANISHED
+
+
+def best_model(
+    cutout: Cutout, starts: list[Columns], prior: ScenePrior, tolerances: Tolerances
+) -> Model:
+    """Tries starts until one fits. A model with images too many or too few is tried again."""
+    tried, fitting, queue = list[Model](), list[Model](), list(starts)
+    while queue and len(tried) < _MOST_TRIES:
+        model = _descend(cutout, queue.pop(0), prior, tolerances)
+        tried.append(model)
+        extra = missing_images(cutout, model.scene)[0]
+        extra = extra[extra.isfinite()]
+        if model.misfit(allowed_chi2(cutout, tolerances)) is None and not model.strained:
+            if not len(extra):
+                return model
+            fitting.append(model)  # near a caustic, most of its posterior may still be allowed
+        elif fitting:
+            break
+        own = point(model.scene, "image")[0]
+        images = own[~model.vanished] if model.vanished.any() else torch.cat([own, extra])
+        if 2 <= len(images) <= MAX_IMAGES and len(images) != len(own):
+            queue.insert(len(tried) == 3, model.scene | as_columns("image", images[None]))
+    return min(fitting or tried, key=_badness)
+
+
+def allowed_chi2(cutout: Cutout, tolerances: Tolerances) -> float:
+    """A simulator's own images must fit to the noise."""
+    return 1.0 if cutout.exact_psf else tolerances.max_chi2
+
+
+def polish(target: PixelTarget, mode: Mode) -> Model:
+    scales = target.coordinates.scales.to(mode.point)
+    return Model(target, minimise(target.residuals, mode.point, scales, mode.axes))
+
+
+def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tolerances) -> Model:
+    coordinates = Coordinates(prior, start["image_x"].shape[1], PixelTarget.COLUMNS)
+    noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
+    start_point = coordinates.point_of(with_amplitudes(cutout, start, noise))
+    loose = PixelTarget(
+        cutout, coordinates, max(_FIRST_ASTROMETRY, tolerances.astrometry), None, PixelNoise(noise)
+    )
+    scales = coordinates.scales.to(start_point)
+    rough = Model(loose, minimise(loose.residuals, start_point, scales, tolerance=10, max_steps=12))
+    final = PixelNoise(cutout.noise)
+    if not cutout.exact_psf:
+        final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
+    return polish(replace(loose, astrometry=tolerances.astrometry, noise=final), rough.mode)
+
+
+def _badness(model: Model) -> float:
+    """Models differ in the PSF's share of the noise, so they are compared under one noise."""
+    cutout = model.target.cutout
+    noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
+    pulls = (model_image(cutout, model.scene)[0] - cutout.image) / noise
+    return float(pulls.square().sum().nan_to_num(math.inf)) + model.tension

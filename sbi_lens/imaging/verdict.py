@@ -1,0 +1,76 @@
+"""Why a fitted lens cannot be trusted. Each function gives a status, or None."""
+
+from scipy.stats import chi2
+from torch import Tensor
+from torch.special import ndtri
+
+from sbi_lens.engine.columns import Columns
+from sbi_lens.engine.importance import Draws
+from sbi_lens.imaging.cutout import Cutout
+from sbi_lens.imaging.refine import Model
+from sbi_lens.imaging.scene import point
+from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.target import Target
+
+OK = "ok"
+_RARE = 1e-6  # a good lens fails any one test this seldom
+_BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
+_LEAST_EFFECTIVE_SHARE = 0.5
+
+
+def pixel_fault(model: Model, allowed: float) -> str | None:
+    if (misfit := model.misfit(allowed)) is not None:
+        return f"poor fit: chi2 is {misfit:.2f} a pixel"
+    return None
+
+
+def count_fault(excess: float) -> str | None:
+    """`excess` is the share of draws that predict images which were not found."""
+    return "poor fit: the lens predicts more images than were found" if excess == 1 else None
+
+
+def constraint_fault(target: Target, place: Tensor) -> str | None:
+    terms = target.terms(place[None])
+    for name, status in (
+        ("rays", "poor fit: a power law with shear cannot make these image positions"),
+        ("positions", "poor fit: a power law with shear cannot make these image positions"),
+        ("fluxes", "poor fit: the images' fluxes are far from their magnifications"),
+        ("delays", "delays disagree: their ratios do not fit the model. Check the labels"),
+    ):
+        if (
+            name in terms
+            and not chi2.sf(float(terms[name].square().sum()), terms[name].numel()) > _RARE
+        ):
+            return status
+    return None
+
+
+def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
+    rows, columns = cutout.image.shape
+    for image in point(scene, "image")[0].tolist():
+        row, column = cutout.place_of(image)
+        if not (0 <= row <= rows - 1 and 0 <= column <= columns - 1):
+            return "cutout too small: a quasar image lies outside it"
+    return None
+
+
+def prior_fault(prior: ScenePrior, scenes: Columns) -> str | None:
+    """`scenes` are draws that the prior's limits have not been applied to."""
+    given, outside = prior.as_given(scenes), []
+    for name, distribution in prior.independent.free.items():
+        values, (low, high) = given[name], distribution.bounds
+        middle, sigma = values.median(), values.std()
+        beyond = max(low - middle, middle - high) > _BEYOND_LIMIT * sigma
+        # Near a limit the prior's tail is thin without being unlikely.
+        tail = (
+            low + sigma < middle < high - sigma
+            and ndtri(distribution.cdf(middle)).abs() > _PRIOR_TAIL
+        )
+        outside += [f"{name} = {middle:.3g}"] * bool(beyond or tail)
+    return f"outside the prior: {', '.join(outside)}" if outside else None
+
+
+def sampling_fault(draws: Draws, wanted: int) -> str | None:
+    if draws.effective < _LEAST_EFFECTIVE_SHARE * wanted:
+        return f"not converged: {draws.effective:.0f} effective draws"
+    return None

@@ -1,0 +1,95 @@
+"""Figures of H0, and pictures of single lenses."""
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from scipy.stats import gaussian_kde
+
+from sbi_lens.engine.columns import Columns
+from sbi_lens.report.fit_figures import COLOURS
+
+H0 = r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)"
+PULL_LIMIT = 5.0
+_NAMED_LENSES, _LARGEST_SIDE = 30, 128
+_KINDS = {2: "doubles", 4: "quads"}
+
+
+def joint_figure(draws: dict[str, np.ndarray], truth: float | None) -> Figure:
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axis = figure.subplots()
+    for index, (label, values) in enumerate(draws.items()):
+        values = values.ravel()
+        grid = np.linspace(values.min(), values.max(), 200)
+        density, colour = gaussian_kde(values)(grid), COLOURS[index % len(COLOURS)]
+        axis.plot(grid, density, color=colour, label=label)
+        axis.fill_between(grid, density, color=colour, alpha=0.15)
+    if truth:
+        axis.axvline(truth, color="black", linestyle="--", linewidth=0.8, label="truth")
+    axis.set(xlabel=H0, ylabel="posterior density", ylim=(0, None))
+    axis.legend(frameon=False)
+    return figure
+
+
+def lenses_figure(lenses: pd.DataFrame, joint: dict[str, float], truth: float | None) -> Figure:
+    """Each lens's own H0: by name if they are few, and otherwise by rank of precision."""
+    lenses = lenses.dropna(subset="h0")
+    named = len(lenses) <= _NAMED_LENSES
+    lenses = lenses if named else lenses.sort_values("h0_err")
+    figure = Figure(figsize=(10.5, 4.2 if named else 3.6), layout="constrained")
+    axis, places = figure.subplots(), np.arange(1, len(lenses) + 1)
+    kinds = lenses["n_images"].map(_KINDS).fillna("lenses").to_numpy()
+    for index, kind in enumerate(sorted(set(kinds))):
+        rows = kinds == kind
+        axis.errorbar(
+            places[rows],
+            lenses["h0"][rows],
+            lenses["h0_err"][rows],
+            fmt="o",
+            color=COLOURS[index],
+            markersize=4 if named else 2,
+            linewidth=1.2 if named else min(0.8, 200 / len(lenses)),
+            label=kind,
+        )
+    axis.axhspan(
+        joint["lower"], joint["upper"], color="0.5", alpha=0.4, label="joint 68%", zorder=3
+    )
+    if truth:
+        axis.axhline(truth, color="black", linestyle="--", linewidth=0.8, label="truth", zorder=4)
+    if named:
+        names = [name[:24] for name in lenses["name"]]
+        axis.set_xticks(places, names, rotation=45, ha="right", parse_math=False)
+    axis.set(xlabel=None if named else "lenses, from the most precise", ylabel=H0)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+def quality_figure(lenses: pd.DataFrame) -> Figure:
+    panels = {
+        "theta_e": r"$\theta_{\rm E}$ (arcsec)",
+        "gamma": r"slope $\gamma$",
+        "chi2": r"$\chi^2$ per pixel",
+        "efficiency": "sampling efficiency",
+    }
+    figure = Figure(figsize=(10.5, 2.6), layout="constrained")
+    for axis, (name, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        axis.hist(lenses[name].dropna(), 20, color=COLOURS[0])
+        axis.set_xlabel(label)
+        axis.yaxis.get_major_locator().set_params(integer=True)
+    figure.axes[0].set_ylabel("lenses that are ok")
+    return figure
+
+
+def lens_strip(pictures: Columns) -> np.ndarray:
+    """Data, model and residuals side by side, as RGB with the first row at the bottom."""
+    stride = -(-max(pictures["data"].shape) // _LARGEST_SIDE)
+    arrays = {name: values.numpy()[::-stride, ::stride] for name, values in pictures.items()}
+    top = max(float(np.arcsinh(arrays["data"].max() / 3)), 2.0)
+    panels = [
+        colormaps["magma"]((np.arcsinh(arrays[name] / 3) + 0.5) / (top + 0.5), bytes=True)
+        for name in ("data", "model")
+        if name in arrays
+    ]
+    if "pulls" in arrays:
+        panels.append(colormaps["RdBu_r"](arrays["pulls"] / (2 * PULL_LIMIT) + 0.5, bytes=True))
+    return np.hstack(panels)[..., :3]

@@ -1,0 +1,93 @@
+"""Reads a config, for catalogues or for images, and explains what is wrong with one."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from sbi_lens.engine.settings import Settings
+from sbi_lens.errors import InputError
+from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.population_config import Config
+
+ConfigLike = Config | ImageConfig | str | Path | None
+SomeConfig = TypeVar("SomeConfig", Config, ImageConfig)
+
+
+def load_config(source: ConfigLike, seed: int | None = None) -> Config | ImageConfig:
+    """A config from a TOML file or a built-in name; with None, the defaults for catalogues."""
+    if isinstance(source, ImageConfig) or "kind" in _read(source):
+        return load_as(ImageConfig, source, seed)
+    return load_as(Config, source, seed)
+
+
+def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None) -> SomeConfig:
+    values = _read(source)
+    if isinstance(source, Config) and kind is ImageConfig:
+        raise InputError("This is a config for catalogues. Images need an ImageConfig.")
+    if kind is Config and (isinstance(source, ImageConfig) or "kind" in values):
+        raise InputError("This is a config for images, and cannot be used for a catalogue.")
+    config = source if isinstance(source, kind) else validate(kind, values, source)
+    if seed is not None:
+        config = config.model_copy(update={"seed": validate(kind, {"seed": seed}, "options").seed})
+    return config
+
+
+def validate(kind: type[Settings], values: dict[str, Any], origin: object) -> Any:
+    """Settings from values, or an error that names each wrong key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(f"{origin}: {_explain(e)}" for e in error.errors())) from None
+
+
+def _read(source: ConfigLike) -> dict[str, Any]:
+    """A file's values, over those of the built-in config that it `extends`."""
+    if not isinstance(source, str | Path):
+        return {}
+    values = _parse(Path(source) if Path(source).is_file() else _built_in(source), source)
+    instrument = values.get("instrument")
+    if isinstance(instrument, dict) and isinstance(instrument.get("psf"), str):
+        instrument["psf"] = str(Path(source).parent / instrument["psf"])
+    while "extends" in values:
+        name = values.pop("extends")
+        base = _parse(_built_in(name), name)
+        sections = [key for key in base if type(values.get(key)) is type(base[key]) is dict]
+        values = base | values | {key: base[key] | values[key] for key in sections}
+    return values
+
+
+def _built_in(name: object) -> Any:
+    built_in = {f.name.removesuffix(".toml"): f for f in (files("sbi_lens") / "configs").iterdir()}
+    if str(name) not in built_in:
+        raise InputError(
+            f"{name} is neither a file nor a built-in config: {', '.join(sorted(built_in))}."
+        )
+    return built_in[str(name)]
+
+
+def _parse(file: Any, name: object) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not valid TOML in UTF-8: {error}.") from None
+
+
+def _explain(error: Any) -> str:
+    path = [str(part) for part in error["loc"] if not str(part).startswith("<")]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        keys = set(_keys(Settings)) - {path[-1]}
+        close = difflib.get_close_matches(path[-1].lower(), keys, n=1, cutoff=0.7)
+        message = f"unknown key. Did you mean {close[0]}?" if close else "unknown key here"
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+def _keys(section: type[Settings]) -> Iterator[str]:
+    yield from section.model_fields
+    for other in section.__subclasses__():
+        yield from _keys(other)

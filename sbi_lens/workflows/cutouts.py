@@ -1,0 +1,124 @@
+"""Opens the cutout that a row of an image catalogue or store stands for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.ndimage import affine_transform
+
+from sbi_lens.engine.columns import Columns, take, to_device
+from sbi_lens.engine.store import Store
+from sbi_lens.errors import InputError
+from sbi_lens.imaging.cutout import LABELS, Cutout
+from sbi_lens.imaging.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
+from sbi_lens.imaging.mock_cutouts import mock_cutout
+from sbi_lens.imaging.mocks import ImageSimulator
+from sbi_lens.imaging.psf import Psf
+from sbi_lens.workflows.fits_files import Frame, read_frame, read_psf
+
+_BORDER = 2  # pixels; drizzling and resampling spoil them
+_MASK_CENTRE, _CLEAR_MAJORITY = 1.5, 0.65  # arcsec, and a share of the pixels within it
+_SAME_SCALE = 0.01
+
+
+@dataclass(frozen=True)
+class Observation:
+    cutout: Cutout
+    to_sky: np.ndarray  # from a step in columns and rows to arcsec in the frame of the results
+
+
+def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
+    if row["store"]:
+        store = Store.open(row["store"])
+        block, place = divmod(row["row"], store.attributes["block_rows"])
+        simulator, mocks = _block(store.path, (store.path / "zarr.json").stat().st_mtime_ns, block)
+        cutout = mock_cutout(simulator, to_device(take(mocks, slice(place, place + 1)), device))
+        return Observation(cutout, cutout.pixel_scale * np.eye(2))
+
+    frame = read_frame(Path(row["image"]))
+    scale = _stated(row, frame, "pixel_scale", frame.pixel_scale)
+    if abs(scale / (frame.pixel_scale or scale) - 1) > _SAME_SCALE and frame.to_sky is not None:
+        raise InputError(
+            f"column pixel_scale says {scale:g}, but the WCS of {frame.path} says "
+            f"{frame.pixel_scale:.4g}. Correct one, or leave the cell empty."
+        )
+    if not PIXEL_SCALES[0] <= scale <= PIXEL_SCALES[1]:
+        raise InputError(f"{frame.path}: pixels of {scale:.3g} arcsec are outside {PIXEL_SCALES}.")
+    noise = _like(frame, row["noise"], ("ERR", "NOISE", "RMS", "SIGMA"))
+    good = np.isfinite(frame.pixels) & np.isfinite(noise) & (noise > 0)
+    if row["mask"]:
+        good &= _kept_by(_like(frame, row["mask"], ("MASK", "DQ")), scale, row["mask"])
+    good[:_BORDER] = good[-_BORDER:] = good[:, :_BORDER] = good[:, -_BORDER:] = False
+
+    def numbers(pattern: str) -> torch.Tensor:
+        values = [row.get(pattern.format(label), math.nan) for label in LABELS]
+        return torch.tensor(values, dtype=torch.float64, device=device)
+
+    cutout = Cutout(
+        torch.tensor(np.where(good, frame.pixels, 0), dtype=torch.float32, device=device),
+        torch.tensor(np.where(good, noise, np.inf), dtype=torch.float32, device=device),
+        _psf(read_psf(Path(row["psf"])), scale, row["psf_supersampling"]),
+        scale,
+        _stated(row, frame, "zero_point", frame.zero_point),
+        torch.complex(numbers("x_{}"), numbers("y_{}")),
+        numbers("dt_{}"),
+        numbers("dt_{}_err"),
+    )
+    return Observation(cutout, scale * np.eye(2) if frame.to_sky is None else frame.to_sky)
+
+
+@lru_cache(maxsize=1)
+def _block(path: Path, _written: int, block: int) -> tuple[ImageSimulator, Columns]:
+    store = Store.open(path)
+    return ImageSimulator(**store.attributes["simulator"]), store.block(block)
+
+
+def _stated(row: Mapping[str, Any], frame: Frame, name: str, in_header: float | None) -> float:
+    if not math.isnan(row[name]):
+        return row[name]
+    if in_header is None:
+        raise InputError(f"the header of {frame.path} gives no {name}. Give it in column {name}.")
+    return in_header
+
+
+def _like(frame: Frame, file: str, usual: tuple[str, ...]) -> np.ndarray:
+    pixels = read_frame(Path(file), usual=usual).pixels
+    if pixels.shape != frame.pixels.shape:
+        raise InputError(
+            f"{file} has the shape {pixels.shape}, but its image has {frame.pixels.shape}."
+        )
+    return pixels
+
+
+def _kept_by(mask: np.ndarray, scale: float, file: str) -> np.ndarray:
+    """Some tools mark bad pixels and others good ones. The lens itself is mostly kept."""
+    y, x = (np.arange(n) - (n - 1) / 2 for n in mask.shape)
+    marked = np.nan_to_num(mask) != 0
+    share = marked[np.hypot(x, y[:, None]) * scale < _MASK_CENTRE].mean()
+    if max(share, 1 - share) < _CLEAR_MAJORITY:
+        raise InputError(
+            f"{file} marks {share:.0%} of the centre, so it is unclear whether it marks good or "
+            "bad pixels. Set the bad ones to NaN in the image instead."
+        )
+    return (marked == (share > 0.5)) & np.isfinite(mask)
+
+
+def _psf(frame: Frame, scale: float, supersampling: float) -> Psf:
+    """On a grid that divides the image's pixels evenly."""
+    if math.isnan(supersampling):
+        supersampling = scale / (frame.pixel_scale or scale)
+    whole = max(math.ceil(supersampling * (1 - _SAME_SCALE)), 1)
+    if not 0.5 <= supersampling <= MAX_SUPERSAMPLING * (1 + _SAME_SCALE):
+        raise InputError(
+            f"{frame.path} has {supersampling:.3g} samples to a pixel, outside 0.5 to "
+            f"{MAX_SUPERSAMPLING}. If its header is wrong, give column psf_supersampling."
+        )
+    pixels, step = frame.pixels, supersampling / whole
+    if abs(step - 1) > _SAME_SCALE:
+        pixels = affine_transform(pixels, [step, step], 0, [int(n / step) for n in pixels.shape])
+    return Psf.from_pixels(pixels, whole)

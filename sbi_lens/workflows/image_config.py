@@ -1,0 +1,106 @@
+"""A config for images: the priors of a fit, and the stages of an experiment."""
+
+from pathlib import Path
+from typing import Any, Literal, Self, cast
+
+from pydantic import Field, model_validator
+
+from sbi_lens.engine.priors import Distribution, Uniform, Variable, bounds
+from sbi_lens.engine.settings import Settings
+from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
+from sbi_lens.engine.training_settings import Architecture, Schedule
+from sbi_lens.errors import InputError
+from sbi_lens.imaging.fit_settings import LensSampling, Method, Tolerances
+from sbi_lens.imaging.instrument import Instrument
+from sbi_lens.imaging.mocks import ImageSimulator, Universe
+from sbi_lens.imaging.psf import hst_like
+from sbi_lens.imaging.scene_prior import ScenePrior
+
+# The other defaults are priors for a fit: far too wide to draw mocks from.
+_FIT_FOR_MOCKS = {"light", "quasar", "flux_scatter"}
+
+
+class ImageModel(Tolerances):
+    h0: Variable = Uniform(uniform=(20.0, 150.0))
+    omega_m: Variable = 0.3
+
+    @model_validator(mode="after")
+    def _check_cosmology(self) -> Self:
+        low, high = bounds(self.h0)
+        if not isinstance(self.h0, Distribution) or low < 0 or high > 1000:
+            raise ValueError("h0 needs a bounded distribution, within 0 to 1000 km/s/Mpc")
+        if bounds(self.omega_m)[0] < 0.01 or bounds(self.omega_m)[1] > 1:
+            raise ValueError("omega_m must lie within 0.01 to 1")
+        return self
+
+    @property
+    def h0_prior(self) -> Distribution:
+        return cast(Distribution, self.h0)
+
+
+class ImageSurvey(Universe):
+    n_lenses: int = Field(200, ge=1, le=MAX_MOCKS)
+    truth: dict[str, Any] = Field(default_factory=dict)  # in place of these entries of the prior
+
+
+class ImageTraining(Architecture, Schedule):
+    n_lenses: int = Field(1_000_000, ge=1000, le=MAX_MOCKS)
+    epochs: int = Field(1, ge=1)
+    batch_size: int = Field(128, ge=16)
+    learning_rate: float = Field(0.003, gt=0)
+    width: int = Field(384, ge=8, le=2048)
+    components: int = Field(1, ge=1, le=64)
+
+
+class ImageFitOptions(Settings):
+    method: Method = "refined"
+    exposure: float | None = Field(None, gt=0)  # the same lenses, seen for this many seconds
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}-{self.exposure:g}s" if self.exposure else self.method
+
+
+class ImageConfig(Settings):
+    kind: Literal["images"] = "images"
+    title: str = "H0 from lensed quasars"
+    seed: int = Field(0, ge=0)
+    model: ImageModel = ImageModel()
+    prior: ScenePrior = ScenePrior()
+    sampling: LensSampling = LensSampling()
+    instrument: Instrument = Instrument()
+    survey: ImageSurvey = ImageSurvey()
+    training: ImageTraining | None = None
+    fits: tuple[ImageFitOptions, ...] = Field((ImageFitOptions(),), min_length=1)
+
+    @model_validator(mode="after")
+    def _check_truth(self) -> Self:
+        ScenePrior.model_validate(self.survey.truth)
+        return self
+
+    def section(self, purpose: Purpose) -> ImageSurvey | ImageTraining:
+        return self.survey if purpose == "survey" else self.training or ImageTraining()
+
+    def simulator(self, purpose: Purpose) -> ImageSimulator:
+        given = {name: getattr(self.prior, name) for name in self.prior.model_fields_set}
+        given |= self.survey.truth if purpose == "survey" else {}
+        if missing := [
+            key for key in ScenePrior.model_fields if key not in {*given, *_FIT_FOR_MOCKS}
+        ]:
+            raise InputError(
+                f"Mocks need a distribution for {', '.join(missing)}. Give them under [prior], or "
+                'start the config with extends = "park2021".'
+            )
+        if self.instrument.psf:
+            from sbi_lens.workflows.fits_files import read_psf
+
+            psf = read_psf(Path(self.instrument.psf)).pixels
+        else:
+            psf = hst_like(self.instrument.pixel_scale / self.instrument.psf_supersampling)
+        return ImageSimulator(
+            purpose=purpose,
+            scenes=ScenePrior(**given),
+            universe=Universe(**self.survey.model_dump(include=set(Universe.model_fields))),
+            instrument=self.instrument,
+            psf=psf.tolist(),
+        )

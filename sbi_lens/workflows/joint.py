@@ -1,0 +1,106 @@
+"""From lenses and their distances to the joint H0, and the summary of a result."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sbi_lens.cosmography.distances import Distance
+from sbi_lens.cosmography.hubble import Cosmology, challenge_metrics
+from sbi_lens.cosmography.result import LensResult
+from sbi_lens.engine.formats import header
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.priors import Uniform
+from sbi_lens.engine.random import Random
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.imaging.verdict import OK
+from sbi_lens.workflows.config import ConfigLike, load_as, validate
+from sbi_lens.workflows.image_config import ImageConfig, ImageModel
+from sbi_lens.workflows.results import versions
+
+_LEADING = ["name", "status", "n_images"]
+_LEADING += [name + end for name in ("theta_e", "gamma", "ddt", "h0") for end in ("", "_err")]
+_LEADING += ["chi2", "efficiency"]
+_TENSION, _NEAR_EDGE = 4.5, 3.0  # sigma
+
+
+def image_settings(
+    config: ConfigLike, seed: int | None, omega_m: float | str | None
+) -> ImageConfig:
+    settings = load_as(ImageConfig, config, seed)
+    if omega_m is None:
+        return settings
+    try:
+        density = Uniform(uniform=(0.05, 0.5)) if str(omega_m).lower() == "free" else float(omega_m)
+    except ValueError:
+        raise InputError(f"--omega-m {omega_m}: give a number, or the word free.") from None
+    model = validate(ImageModel, dict(settings.model) | {"omega_m": density}, "--omega-m")
+    return settings.model_copy(update={"model": model})
+
+
+def joint_result(
+    folder: Path,
+    lenses: list[dict[str, Any]],
+    distances: list[Distance | None],
+    settings: ImageConfig,
+    record: dict[str, Any],
+) -> LensResult:
+    """`lenses` have a name and a status. `record` starts the summary, with its `true_h0`."""
+    cosmology = Cosmology(settings.model.h0_prior, settings.model.omega_m)
+    used = []
+    for lens, distance in zip(lenses, distances, strict=True):
+        if distance and not cosmology.allows(distance):
+            lens["status"] = (
+                f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
+                "signs and units"
+            )
+        elif distance:
+            used.append(distance)
+            for name, values in (
+                ("ddt", distance.percentiles()),
+                ("h0", cosmology.own_h0(distance)),
+            ):
+                lens |= {name: values[1], f"{name}_err": (values[2] - values[0]) / 2}
+    table = pd.DataFrame(lenses)
+    table = table.reindex(columns=list(dict.fromkeys([*_LEADING, *table]))).astype(
+        {"n_images": "Int64"}
+    )
+    posterior = cosmology.joint(used, Random(settings.seed, "h0")) if used else Posterior({})
+    summary = header("result") | {
+        "parameters": posterior.summary,
+        "n_lenses": len(table),
+        "n_lenses_ok": int((table["status"] == OK).sum()),
+        "n_lenses_in_h0": len(used),
+        **record,
+        "warnings": _warnings(table, posterior, cosmology) + record["warnings"],
+        "diagnostics": posterior.diagnostics,
+        "versions": versions(),
+    }
+    if used and record["true_h0"]:
+        summary["metrics"] = challenge_metrics(table, record["true_h0"])
+    return LensResult(folder, summary, posterior, table)
+
+
+def _warnings(table: pd.DataFrame, posterior: Posterior, cosmology: Cosmology) -> list[str]:
+    flagged, warnings = table[table["status"] != OK], []
+    if len(flagged):
+        listed = [f"{name} ({status})" for name, status in flagged[["name", "status"]].to_numpy()]
+        warnings.append(
+            f"{len(flagged):,} of {len(table):,} lenses are not ok, and are left out of H0, which "
+            f"is a selection: {some_of(listed, 5, '; ')}."
+        )
+    if not posterior.draws:
+        return [*warnings, "No lens that is ok has delays, so there is no H0."]
+    h0, sigma = posterior.summary["h0"]["median"], posterior.sigma("h0")
+    apart = table["name"][(table["h0"] - h0).abs() > _TENSION * np.hypot(table["h0_err"], sigma)]
+    if len(apart):
+        warnings.append(
+            f"These lenses are in H0, but lie over {_TENSION:g} sigma from it: "
+            f"{some_of(apart.tolist())}."
+        )
+    if min(abs(h0 - limit) for limit in cosmology.h0.bounds) < _NEAR_EDGE * sigma:
+        warnings.append(
+            f"H0 reaches a limit of its prior, {cosmology.h0}, which so shapes the result."
+        )
+    return warnings

@@ -1,0 +1,87 @@
+"""The folder of a run, and the stages that every kind of experiment shares."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
+from sbi_lens.engine.formats import check_header, header
+from sbi_lens.engine.progress import log
+from sbi_lens.errors import InputError
+from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, versions
+from sbi_lens.workflows.simulate import simulate
+
+SURVEY, CATALOGUE, FITS, DEPTHS = "survey.zarr", "catalogue.csv", "fits", "depths"
+_TRAINING, _ESTIMATOR = "training.zarr", "estimator.safetensors"
+_OWN = (
+    SURVEY,
+    CATALOGUE,
+    DEPTHS,
+    _TRAINING,
+    _ESTIMATOR,
+    f"{_ESTIMATOR}.checkpoint",
+    FITS,
+    REPORT,
+    SUMMARY,
+)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    path: Path
+    fits: dict[str, Any]  # each fit's result, by the name of its folder
+    findings: list[str]
+
+    def __str__(self) -> str:
+        return "\n\n".join(
+            [*self.findings, f"Open the report of the whole run: {self.path / REPORT}"]
+        )
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    workers: int | None
+    device: str
+
+    def claim(self, settings: Config | ImageConfig, overwrite: bool) -> None:
+        """Makes sure that all this run will find in the folder is its own."""
+        folder = self.path
+        if (folder / RUN_RECORD).exists():
+            record = read_json(folder / RUN_RECORD)
+            check_header(record, "run", folder)
+            if overwrite:
+                for path in (folder / name for name in _OWN):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            elif record["settings"] != settings.model_dump(mode="json"):
+                raise InputError(
+                    f"{folder} holds a run with other settings. Choose another --out, or replace "
+                    "it with --overwrite."
+                )
+        elif found := [name for name in _OWN if (folder / name).exists()]:
+            raise InputError(f"{folder} holds {found[0]}, which no run made. Choose another --out.")
+        check_writable(folder / RUN_RECORD, overwrite=True)
+        write_json(
+            folder / RUN_RECORD, header("run") | {"settings": settings.model_dump(mode="json")}
+        )
+
+    def trained(self, settings: Config | ImageConfig) -> Path | None:
+        """The run's own estimator, if its config asks for one."""
+        path, options = (
+            self.path / _ESTIMATOR,
+            dict[str, Any](workers=self.workers, device=self.device),
+        )
+        if settings.training and not path.exists():
+            from sbi_lens.workflows.train import train
+
+            log(f"Simulating {settings.training.n_lenses:,} lenses to train on")
+            store = simulate(settings, out=self.path / _TRAINING, purpose="training", **options)
+            log(str(train(settings, store.path, out=path, **options)))
+        return path if settings.training else None
+
+    def finish(self, report: str, summary: dict[str, Any]) -> None:
+        write_text(self.path / REPORT, report)
+        write_json(self.path / SUMMARY, header("run") | summary | {"versions": versions()})

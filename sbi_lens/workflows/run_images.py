@@ -1,0 +1,54 @@
+"""An experiment on images."""
+
+from sbi_lens.cosmography.result import LensResult
+from sbi_lens.engine.progress import log
+from sbi_lens.report.experiment_page import experiment_page
+from sbi_lens.workflows.fit_images import fit_images
+from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.results import SUMMARY, load_as_result
+from sbi_lens.workflows.run_folder import DEPTHS, FITS, SURVEY, RunFolder, RunResult
+from sbi_lens.workflows.simulate import simulate
+
+
+def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
+    estimator, fits, labelled = folder.trained(settings), {}, {}
+    for options in settings.fits:
+        exposure = options.exposure or settings.instrument.exposure
+        label = (
+            f"{options.method}, {f'{exposure:g}' if isinstance(exposure, float) else exposure} s"
+        )
+        path = folder.path / FITS / options.name
+        if not (path / SUMMARY).exists():
+            log(f"Simulating and fitting {settings.survey.n_lenses:,} lenses: {label}")
+            # A fixed exposure takes no random numbers, so every depth shows the same lenses.
+            instrument = settings.instrument.model_copy(update={"exposure": exposure})
+            survey = simulate(
+                settings.model_copy(update={"instrument": instrument}),
+                out=folder.path / (f"{DEPTHS}/{exposure:g}s.zarr" if options.exposure else SURVEY),
+                purpose="survey",
+                device=folder.device,
+            )
+            fit_images(
+                survey.path,
+                out=path,
+                config=settings,
+                method=options.method,
+                estimator=estimator,
+                workers=folder.workers,
+                device=folder.device,
+            )
+        fits[options.name] = labelled[label] = load_as_result(LensResult, path)
+
+    truth = settings.survey.h0
+    warnings = [
+        f"{label}: {warning}" for label, fit in labelled.items() for warning in fit.warnings
+    ]
+    summary = {
+        "n_lenses": settings.survey.n_lenses,
+        "truth": {"h0": truth},
+        "fits": {name: fit.parameters for name, fit in fits.items()},
+        "metrics": {name: fit.summary.get("metrics") for name, fit in fits.items()},
+        "warnings": warnings,
+    }
+    folder.finish(experiment_page(settings.title, labelled, truth, warnings), summary)
+    return RunResult(folder.path, fits, [f"{label}\n{fit}" for label, fit in labelled.items()])
