@@ -36,3 +36,13 @@ def quick():
 def survey(quick):
     """Gives the first n lenses of a mock survey, as columns."""
     return lambda n, seed=1: simulate_rows(quick.simulator("survey"), seed, 0, n)
+
+
+@pytest.fixture(scope="session")
+def park():
+    return sbi_lens.load_config("park2021")
+
+
+@pytest.fixture(scope="session")
+def park_mocks(park):
+    return simulate_rows(park.simulator("survey"), 2021, 0, 1000)

@@ -16,7 +16,7 @@ LOG_H0 = np.arange(math.log(4), math.log(1200), 0.0025)
 SHARES = np.array(PERCENTILES) / 100
 _STEP = LOG_H0[1] - LOG_H0[0]
 _KERNEL, _WIDEST = 0.5, 0.1  # a smoothing kernel's share of the draws' spread in ln, and its limit
-_LEAST = 1e-300
+_LEAST, _OFF_GRID = 1e-300, 1e-6
 _SAMPLES = 4000
 
 
@@ -45,7 +45,9 @@ class Distance:
         distances, errors, kernel = _shrunk(distances.astype(float), errors.astype(float))
         widths = np.hypot(errors, _STEP * distances)[:, None]
         pulls = torch.from_numpy((grid - distances[:, None]) / widths)
-        table = (errors / widths[:, 0]) @ pulls.square_().clamp_(max=1400).mul_(-0.5).exp_().numpy()
+        weights = errors / widths[:, 0]
+        table = weights @ pulls.square_().clamp_(max=1400).mul_(-0.5).exp_().numpy()
+        table *= table.max() > _OFF_GRID * weights.sum()  # as for delays of the wrong sign
         shifts = _STEP * np.arange(-(len(grid) // 4), len(grid) // 4 + 1)
         factor, mean = np.exp(-shifts), 1 / (1 - kappa_ext)
         external = _gaussian(factor - mean, mean * max(mean * kappa_ext_err, _STEP / 2)) * factor

@@ -9,7 +9,7 @@ Columns = dict[str, Tensor]
 
 # Rows that keep a CPU's caches full but not overflowing, and rows that keep a GPU busy.
 _CPU_ROWS, _GPU_ROWS = 2**14, 2**20
-_CPU_PIXELS, _GPU_PIXELS = 2**17, 2**25
+_CPU_PIXELS, _GPU_PIXELS = 2**18, 2**25
 
 
 def n_rows(columns: Mapping[str, Tensor]) -> int:

@@ -79,8 +79,9 @@ class Camera:
         order = torch.hypot(scenes["e1"], scenes["e2"]).argsort()
         scenes = {name: values[order].float() for name, values in scenes.items()}
         batches = zip(order.split(self.batch_size), split(scenes, self.batch_size), strict=True)
-        for rows, scene in batches:
-            pixels[rows] = self._bin(self._render(scene))
+        with torch.inference_mode():
+            for rows, scene in batches:
+                pixels[rows] = self._bin(self._render(scene))
         return pixels
 
     def stars(self, positions: Tensor) -> Tensor:

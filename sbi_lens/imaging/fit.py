@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, to_device
+from sbi_lens.engine.columns import Columns, take, to_device
 from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.importance import sample_near
-from sbi_lens.engine.least_squares import Mode, minimise
+from sbi_lens.engine.least_squares import Mode
 from sbi_lens.engine.random import Random
 from sbi_lens.imaging import verdict
 from sbi_lens.imaging.coordinates import Coordinates, within_limits
@@ -18,7 +18,7 @@ from sbi_lens.imaging.fit_settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.guide import Guide, consult
 from sbi_lens.imaging.network import ImageEstimator
 from sbi_lens.imaging.peaks import Peaks, find_peaks, rough_centre
-from sbi_lens.imaging.refine import allowed_chi2, best_model, polish
+from sbi_lens.imaging.refine import allowed_chi2, best_model
 from sbi_lens.imaging.scene import fermat_potentials, point
 from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.imaging.starts import starting_scenes, with_amplitudes
@@ -51,7 +51,7 @@ class LensFitter:
         if cutout.good.sum() < _LEAST_PIXELS:
             return LensFit(f"no data: fewer than {_LEAST_PIXELS} pixels are usable")
         try:
-            with torch.no_grad():
+            with torch.inference_mode():
                 cutout, guide, peaks = self._look_at(cutout)
                 if not (starts := starting_scenes(cutout, guide, peaks)):
                     raise Unfit("no quasar images found")
@@ -79,67 +79,69 @@ class LensFitter:
 
     def _by_pixels(self, cutout: Cutout, starts: list[Columns], random: Random) -> LensFit:
         model = best_model(cutout, starts, self.prior, self.tolerances)
-        fault = verdict.coverage_fault(cutout, model.scene) or verdict.pixel_fault(
-            model, allowed_chi2(cutout, self.tolerances)
+        fault = verdict.pixel_fault(model, allowed_chi2(cutout, self.tolerances))
+        return _with_pixels(
+            self._finish(model.target, model.mode, fault, random), cutout, model.pulls
         )
-        if not fault:
-            try:
-                if delays := Delays.tie(cutout, point(model.scene, "image")[0]):
-                    model = polish(replace(model.target, delays=delays), model.mode)
-            except Unfit as reason:
-                fault = str(reason)
-        fit = self._sample(model.target, model.mode, fault, random)
-        return _with_pixels(fit, cutout, model.pulls)
 
     def _by_network(
         self, cutout: Cutout, guide: Guide, peaks: Peaks, start: Columns, random: Random
     ) -> LensFit:
         positions, errors = _measured_images(cutout, peaks, point(start, "image")[0])
         coordinates = Coordinates(self.prior, len(positions), NeuralTarget.COLUMNS)
-        delays = Delays.tie(cutout, positions)
-        target = NeuralTarget(
-            cutout, coordinates, self.tolerances.astrometry, delays, guide, positions, errors
-        )
-        start_point = coordinates.point_of(start)
-        mode = minimise(target.residuals, start_point, coordinates.scales.to(start_point))
-        fit = self._sample(target, mode, verdict.coverage_fault(cutout, start), random)
+        astrometry = self.tolerances.astrometry
+        target = NeuralTarget(cutout, coordinates, astrometry, None, guide, positions, errors)
+        fit = self._finish(target, target.mode_from(coordinates.point_of(start)), None, random)
         fit = replace(fit, best=with_amplitudes(cutout, fit.best, cutout.noise))
-        return _with_pixels(
-            fit, cutout, (cutout.image - model_image(cutout, fit.best)[0]) / cutout.noise
-        )
+        pulls = (cutout.image - model_image(cutout, fit.best)[0]) / cutout.noise
+        return _with_pixels(fit, cutout, pulls)
 
-    def _sample(self, target: Target, mode: Mode, fault: str | None, random: Random) -> LensFit:
-        """A lens that has already failed keeps draws from the Gaussian at its mode."""
+    def _finish(self, target: Target, mode: Mode, fault: str | None, random: Random) -> LensFit:
+        """Adds the delays, and samples. A lens that fails keeps the Gaussian at its mode."""
         sampling, coordinates = self.sampling, target.coordinates
-        points = mode.point + random.normal(sampling.draws, len(mode.point)).double() @ mode.axes.T
-        if not fault:
-            scenes = coordinates.scenes(points)[0]
-            excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
-            target = replace(target, near_caustic=excess > 0)
-            fault = (
-                verdict.prior_fault(self.prior, scenes)
-                or verdict.constraint_fault(target, mode.point)
+        normal, diagnostics = random.normal(sampling.draws, len(mode.point)).double(), {}
+        points = mode.point + normal @ mode.axes.T
+        best, scenes = coordinates.scenes(mode.point[None])[0], coordinates.scenes(points)[0]
+        excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
+        try:
+            _stop_at(
+                verdict.coverage_fault(target.cutout, best)
+                or fault
+                or verdict.prior_fault(self.prior, best, scenes)
+                or verdict.constraint_fault(target, mode)
                 or verdict.count_fault(excess)
             )
-        diagnostics = {}
-        if not fault:
+            delays = Delays.tie(target.cutout, point(best, "image")[0])
+            target = replace(target, delays=delays, near_caustic=excess > 0)
+            if delays:
+                timed = target.mode_from(mode.point, mode.axes)
+                _stop_at(verdict.delay_fault(mode, timed))
+                mode = timed
             wanted = sampling.effective_draws
             draws = sample_near(target, mode, wanted, sampling.draws, sampling.max_renders, random)
-            points, fault = draws.points, verdict.sampling_fault(draws, wanted)
             diagnostics = {"efficiency": draws.effective / draws.calls, "ess": draws.effective}
             diagnostics["mcmc"] = draws.method == "mcmc"
-        scenes, rays = coordinates.scenes(torch.cat([mode.point[None], points]))
-        fermat = fermat_potentials(scenes, rays)
-        scenes = {
-            k: v[:, fermat[0].argsort()] if v.ndim == 2 else v
-            for k, v in within_limits(scenes).items()
-        }
-        scenes |= target.delays.distance(fermat) if target.delays else {}
-        best, drawn = (
-            {name: values[rows] for name, values in scenes.items()}
-            for rows in (slice(1), slice(1, None))
+            points, status = draws.points, verdict.sampling_fault(draws, wanted) or verdict.OK
+        except Unfit as reason:
+            status = str(reason)
+        scenes = _in_order_of_arrival(target, torch.cat([mode.point[None], points]))
+        return LensFit(
+            status, take(scenes, slice(1)), take(scenes, slice(1, None)), {}, diagnostics
         )
-        return LensFit(fault or verdict.OK, best, drawn, diagnostics=diagnostics)
+
+
+def _stop_at(fault: str | None) -> None:
+    if fault:
+        raise Unfit(fault)
+
+
+def _in_order_of_arrival(target: Target, points: Tensor) -> Columns:
+    """The scenes with their distances, and their images in the order of the first row."""
+    scenes, rays = target.coordinates.scenes(points)
+    fermat = fermat_potentials(scenes, rays)
+    order = fermat[0].argsort()
+    scenes = {k: v[:, order] if v.ndim == 2 else v for k, v in within_limits(scenes).items()}
+    return scenes | (target.delays.distance(fermat) if target.delays else {})
 
 
 def _measured_images(cutout: Cutout, peaks: Peaks, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, batch_pixels, concatenate, device_of, split
+from sbi_lens.engine.columns import Columns, batch_pixels
 from sbi_lens.engine.priors import Variable, bounds
 from sbi_lens.engine.random import normal_fields
 from sbi_lens.engine.settings import Settings
@@ -55,15 +55,14 @@ class Instrument(Settings):
 
         Photon noise is Gaussian with the variance of a Poisson distribution.
         """
-        rows = max(batch_pixels(device_of(mocks)) // math.prod(self.shape), 1)
-        needed = {name: mocks[name] for name in ("noise_free", "noise_seed", "exposure")}
-        parts = split(needed | {"blank": self.sky_noise(mocks)}, rows)
-        return concatenate(map(_add_noise, parts))
-
-
-def _add_noise(mocks: Columns) -> Columns:
-    clean = mocks["noise_free"]
-    blank, exposure = mocks["blank"][:, None, None], mocks["exposure"][:, None, None]
-    noise = clean.clamp(min=0).div_(exposure).add_(blank**2).sqrt_()
-    pulls = normal_fields(mocks["noise_seed"], clean[0].numel()).reshape(clean.shape)
-    return {"image": pulls.mul_(noise).add_(clean), "noise": noise}
+        clean, seeds = mocks["noise_free"], mocks["noise_seed"]
+        blank, exposure = self.sky_noise(mocks)[:, None, None], mocks["exposure"][:, None, None]
+        image, noise = torch.empty_like(clean), torch.empty_like(clean)
+        size = max(batch_pixels(clean.device) // math.prod(self.shape), 1)
+        for rows in (slice(start, start + size) for start in range(0, len(clean), size)):
+            variance = clean[rows].clamp(min=0).div_(exposure[rows]).add_(blank[rows] ** 2)
+            pulls = normal_fields(seeds[rows], math.prod(self.shape)).unflatten(1, self.shape)
+            torch.addcmul(
+                clean[rows], pulls, torch.sqrt(variance, out=noise[rows]), out=image[rows]
+            )
+        return {"image": image, "noise": noise}

@@ -22,7 +22,8 @@ from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.physics.distances import DAYS, time_delay_distance
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 
-_PIXELS_PER_BATCH, _MAX_ROUNDS = 2**22, 200
+_SAMPLES_PER_BATCH = {"coarse": 2**22, "accurate": 2**19}
+_MAX_ROUNDS = 200
 _LEAST_Z_LENS, _LEAST_Z_GAP = 0.05, 0.2
 
 
@@ -59,7 +60,9 @@ class ImageSimulator(Settings):
 
     @property
     def batch_size(self) -> int:
-        return max(_PIXELS_PER_BATCH // math.prod(self.instrument.shape), 1)
+        instrument = self.instrument
+        samples = math.prod(instrument.shape) * instrument.psf_supersampling**2
+        return max(_SAMPLES_PER_BATCH[instrument.rendering] // samples, 1)
 
     def __call__(self, random: Random) -> Columns:
         n, universe, instrument = self.batch_size, self.universe, self.instrument
@@ -114,6 +117,7 @@ class ImageSimulator(Settings):
             drawn, kept = drawn + n, kept + n_rows(parts[-1])
         return take(concatenate(parts), slice(self.batch_size))
 
+    @torch.inference_mode()
     def _select(self, drawn: Columns) -> Columns:
         scene = {name: values.double() for name, values in drawn.items()}
         images, number = solve(scene)

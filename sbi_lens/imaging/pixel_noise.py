@@ -6,7 +6,9 @@ many bright pixels, so taken for independent noise they would bias the host, and
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy.signal import fftconvolve
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
@@ -29,19 +31,33 @@ class PixelNoise:
     @classmethod
     def around(cls, cutout: Cutout, scene: Columns, psf_error: float) -> "PixelNoise":
         """With the errors to expect of a model close to this scene."""
-        images, psf = point(scene, "image"), cutout.psf
+        images = point(scene, "image")[0]
         flux = counts(scene["image_mag"], cutout.zero_point).float()[0, :, None, None]
-        stars = flux * cutout.camera.stars(images)[0]
-        radius = (cutout.grid - images[0, :, None, None]).abs().float() / cutout.pixel_scale
-        beyond = (flux * psf.missing_wings(radius) * (stars == 0)).sum(0)
-        sigma = (cutout.noise**2 + (psf_error * stars.sum(0)) ** 2 + beyond**2).sqrt()
+        rows, columns = cutout.image.shape
+        middle = cutout.grid[(rows - 1) // 2, (columns - 1) // 2]
+        places = torch.cat([images, middle[None]]).to(torch.complex64)
+        stars = cutout.camera.stars(places[None])[0]
+        offsets = (cutout.grid - places[:, None, None]) / cutout.pixel_scale
+        wings = cutout.psf.missing_wings(offsets) * (stars == 0)
+        errors = torch.cat(
+            [psf_error * _rings(stars, offsets.abs() / cutout.psf.core_sigma), wings]
+        )
+
+        # An error of the PSF shows around every quasar image, and all over both galaxies.
+        galaxies = cutout.camera.render({k: v for k, v in scene.items() if k != "image_mag"})
+        blurred = [fftconvolve(galaxies[0].cpu(), kernel, "same") for kernel in errors[:, -1].cpu()]
+        quasars = flux * stars[:-1]
         patterns = [
-            psf_error * psf.core_sigma**2 / 2 * _second_differences(stars),
-            psf_error * _rings(stars, radius / psf.core_sigma),
-            beyond[None],
+            (flux * errors[:, :-1]).sum(1) + stars.new_tensor(np.array(blurred)),
+            psf_error
+            * cutout.psf.core_sigma**2
+            / 2
+            * _second_differences(torch.cat([quasars, galaxies])),
             _CORE_ERROR * _core(cutout, scene, "light", "host"),
             _CORE_ERROR * _core(cutout, scene, "host", "light"),
         ]
+        unknown = (flux * wings[:, :-1].abs().amax(0)).sum(0)
+        sigma = (cutout.noise**2 + (psf_error * quasars.sum(0)) ** 2 + unknown**2).sqrt()
         pulls = (torch.cat(patterns) / sigma).flatten(1).double()
         _, strengths, directions = torch.linalg.svd(pulls, full_matrices=False)
         removed = 1 - (1 + strengths**2).rsqrt()
@@ -54,18 +70,16 @@ class PixelNoise:
 
 
 def _second_differences(stars: Tensor) -> Tensor:
-    """What a change in each star's width or shape looks like."""
+    """What a change in the PSF's width or shape looks like."""
     edged = torch.nn.functional.pad(stars, (1, 1, 1, 1), mode="replicate")
     twist = (edged[:, 2:, 2:] + edged[:, :-2, :-2] - edged[:, 2:, :-2] - edged[:, :-2, 2:]) / 4
     return torch.cat([edged[:, 1:-1].diff(2, dim=2), edged[:, :, 1:-1].diff(2, dim=1), twist])
 
 
 def _rings(stars: Tensor, radius: Tensor) -> Tensor:
-    """What a change in the PSF's radial profile, the same for every star, looks like."""
+    """What a change in the PSF's radial profile, ring by ring, looks like."""
     ring, weighted = 2 * torch.log2(1 + radius), stars * (radius / _WINGS).clamp(min=1)
-    return torch.stack(
-        [(weighted * (1 - (ring - n).abs()).clamp(min=0)).sum(0) for n in range(_RINGS)]
-    )
+    return torch.stack([weighted * (1 - (ring - n).abs()).clamp(min=0) for n in range(_RINGS)])
 
 
 def _core(cutout: Cutout, scene: Columns, name: str, other: str) -> Tensor:

@@ -43,16 +43,23 @@ class Psf:
         """In image pixels: that of a Gaussian with as many samples above half its peak."""
         return _core_sigma(self.kernel.numpy()) / self.supersampling
 
-    def missing_wings(self, radius: Tensor) -> Tensor:
-        """The light to expect in a pixel beyond the kernel's edge, this many pixels from a star."""
-        half = len(self.kernel) // 2
-        places = torch.arange(-half, half + 1) / self.supersampling
-        own = torch.hypot(places, places[:, None])
-        edge = float(torch.cat([own[self.kernel == 0], places[-1:]]).min().clamp(min=2))
-        rim = (own > 0.7 * edge) & (own < edge)
-        # Diffraction by a round mirror falls as the cube of the radius.
-        level = float((self.kernel * own**3)[rim].mean().nan_to_num(0.0)) * self.supersampling**2
-        return level / radius.clamp(min=edge) ** 3
+    def missing_wings(self, offsets: Tensor) -> Tensor:
+        """Ways in which the PSF may go on beyond its edge, at complex offsets in pixels.
+
+        Along a new first axis: round wings that fade by turns, and the rim's own spikes.
+        """
+        kernel, half = self.kernel.to(offsets.device), len(self.kernel) // 2
+        places = torch.arange(-half, half + 1, device=offsets.device)
+        radius = torch.hypot(places.float(), places[:, None].float())
+        edge = float(torch.cat([radius[kernel == 0], places[-1:]]).min().clamp(min=2))
+        rim = (radius > 0.7 * edge) & (radius < edge)
+        # Light diffracted by a mirror falls as the radius cubed, and by a vane as its square.
+        level = (kernel * (radius / edge) ** 3)[rim].mean().nan_to_num(0.0)
+        nearness = (edge / self.supersampling / offsets.abs()).clamp(max=1)
+        on_rim = torch.view_as_real(0.85 * edge * offsets.sgn()).round().long() + half
+        spikes = (0.85**2 * kernel[on_rim[..., 1], on_rim[..., 0]] - level) * nearness**2
+        wings = [level * nearness**power for power in (2, 3, 5)]
+        return torch.stack([*wings, spikes]) * self.supersampling**2
 
     def blurred(self, fwhm: float) -> "Psf":
         """With a Gaussian of this width in image pixels."""
@@ -81,7 +88,7 @@ def hst_like(pixel_scale: float) -> np.ndarray:
     # The pupil is even along both axes, so its transform needs only cosines.
     waves = np.cos(2 * np.pi * angles[:, None] * across / _WAVELENGTHS[:, None, None])
     light = ((waves @ pupil @ waves.mT / _WAVELENGTHS[:, None, None]) ** 2).sum(0)
-    taper = tukey(size, 0.25)
+    taper = np.pad(tukey(size - 2, 0.25), 1)
     pixels = light.reshape(size, fine, size, fine).sum((1, 3)) * np.outer(taper, taper)
     return (pixels / pixels.sum()).round(10)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.least_squares import Mode, minimise
+from sbi_lens.engine.least_squares import Mode
 from sbi_lens.imaging.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.cutout import Cutout
 from sbi_lens.imaging.fit_settings import Tolerances
@@ -102,11 +102,6 @@ def allowed_chi2(cutout: Cutout, tolerances: Tolerances) -> float:
     return 1.0 if cutout.exact_psf else tolerances.max_chi2
 
 
-def polish(target: PixelTarget, mode: Mode) -> Model:
-    scales = target.coordinates.scales.to(mode.point)
-    return Model(target, minimise(target.residuals, mode.point, scales, mode.axes))
-
-
 def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tolerances) -> Model:
     coordinates = Coordinates(prior, start["image_x"].shape[1], PixelTarget.COLUMNS)
     noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
@@ -114,12 +109,12 @@ def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tole
     loose = PixelTarget(
         cutout, coordinates, max(_FIRST_ASTROMETRY, tolerances.astrometry), None, PixelNoise(noise)
     )
-    scales = coordinates.scales.to(start_point)
-    rough = Model(loose, minimise(loose.residuals, start_point, scales, tolerance=10, max_steps=12))
+    rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
     final = PixelNoise(cutout.noise)
     if not cutout.exact_psf:
         final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
-    return polish(replace(loose, astrometry=tolerances.astrometry, noise=final), rough.mode)
+    target = replace(loose, astrometry=tolerances.astrometry, noise=final)
+    return Model(target, target.mode_from(rough.mode.point, rough.mode.axes))
 
 
 def _badness(model: Model) -> float:

@@ -3,11 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
+from sbi_lens.engine.least_squares import Mode, minimise
 from sbi_lens.imaging.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.cutout import Cutout
 from sbi_lens.imaging.delays import Delays
@@ -33,6 +35,9 @@ class Target(ABC):
 
     def residuals(self, points: Tensor) -> Tensor:
         return torch.cat(list(self.terms(points).values()), 1)
+
+    def mode_from(self, start: Tensor, axes: Tensor | None = None, **options: Any) -> Mode:
+        return minimise(self.residuals, start, self.coordinates.scales.to(start), axes, **options)
 
     def terms(self, points: Tensor) -> Columns:
         """The residuals by name, with those of the data first."""

@@ -1,11 +1,12 @@
 """Why a fitted lens cannot be trusted. Each function gives a status, or None."""
 
 from scipy.stats import chi2
-from torch import Tensor
 from torch.special import ndtri
 
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.importance import Draws
+from sbi_lens.engine.least_squares import Mode
+from sbi_lens.imaging.coordinates import within_limits
 from sbi_lens.imaging.cutout import Cutout
 from sbi_lens.imaging.refine import Model
 from sbi_lens.imaging.scene import point
@@ -16,6 +17,10 @@ OK = "ok"
 _RARE = 1e-6  # a good lens fails any one test this seldom
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
 _LEAST_EFFECTIVE_SHARE = 0.5
+_CONSTRAINTS = {
+    **dict.fromkeys(("rays", "positions"), "a power law with shear cannot make these images"),
+    "fluxes": "the images' fluxes are far from their magnifications",
+}
 
 
 def pixel_fault(model: Model, allowed: float) -> str | None:
@@ -29,20 +34,24 @@ def count_fault(excess: float) -> str | None:
     return "poor fit: the lens predicts more images than were found" if excess == 1 else None
 
 
-def constraint_fault(target: Target, place: Tensor) -> str | None:
-    terms = target.terms(place[None])
-    for name, status in (
-        ("rays", "poor fit: a power law with shear cannot make these image positions"),
-        ("positions", "poor fit: a power law with shear cannot make these image positions"),
-        ("fluxes", "poor fit: the images' fluxes are far from their magnifications"),
-        ("delays", "delays disagree: their ratios do not fit the model. Check the labels"),
-    ):
-        if (
-            name in terms
-            and not chi2.sf(float(terms[name].square().sum()), terms[name].numel()) > _RARE
-        ):
-            return status
+def constraint_fault(target: Target, mode: Mode) -> str | None:
+    terms = target.terms(mode.point[None])
+    for name, status in _CONSTRAINTS.items():
+        if name in terms and _is_rare(float(terms[name].square().sum()), terms[name].numel()):
+            return f"poor fit: {status}"
     return None
+
+
+def delay_fault(without: Mode, with_delays: Mode) -> str | None:
+    """Ratios of delays that the model cannot meet, or only by straining, raise its chi2."""
+    ratios = len(with_delays.residuals) - len(without.residuals) - 1
+    if ratios and _is_rare(with_delays.chi2 - without.chi2, ratios + 1):
+        return "delays disagree: their ratios do not fit the model. Check their labels"
+    return None
+
+
+def _is_rare(value: float, freedom: int) -> bool:
+    return not chi2.sf(value, freedom) > _RARE
 
 
 def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
@@ -54,13 +63,16 @@ def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
     return None
 
 
-def prior_fault(prior: ScenePrior, scenes: Columns) -> str | None:
+def prior_fault(prior: ScenePrior, best: Columns, scenes: Columns) -> str | None:
     """`scenes` are draws that the prior's limits have not been applied to."""
     given, outside = prior.as_given(scenes), []
+    wanted, held = prior.as_given(best), prior.as_given(within_limits(best))
     for name, distribution in prior.independent.free.items():
         values, (low, high) = given[name], distribution.bounds
         middle, sigma = values.median(), values.std()
-        beyond = max(low - middle, middle - high) > _BEYOND_LIMIT * sigma
+        # Past what can be rendered, the pixels stop pulling and the spread means nothing.
+        runaway = (wanted[name] - held[name]).abs() > 1e-9
+        beyond = runaway or max(low - middle, middle - high) > _BEYOND_LIMIT * sigma
         # Near a limit the prior's tail is thin without being unlikely.
         tail = (
             low + sigma < middle < high - sigma

@@ -89,7 +89,7 @@ def _lenses_section(result: LensResult) -> Section:
 def _card(lens: pd.Series, files: LensFiles) -> Card:
     pictures = files.read(lens.name, "picture")
     facts = [
-        ("θE", _value(lens, "theta_e", 3)),
+        ("θE", _value(lens, "theta_e", 4)),
         ("slope", _value(lens, "gamma", 3)),
         ("H0", _value(lens, "h0", 1)),
         ("χ²", _value(lens, "chi2", 2)),

@@ -47,7 +47,7 @@ def save_result(result: PopulationResult | LensResult, report: str) -> None:
         result.posterior.save(partial, header("result"))
     names = result.lenses["name"].map(lambda name: _FORMULA.sub("'", name))
     table = result.lenses.assign(name=names).to_csv(
-        index=False, float_format="%.4f", lineterminator="\n"
+        index=False, float_format="%.6g", lineterminator="\n"
     )
     write_text(folder / _LENSES, table)
     if isinstance(result, PopulationResult):

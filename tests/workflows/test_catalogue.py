@@ -9,7 +9,7 @@ from astropy.cosmology import FlatLambdaCDM
 from astropy.table import QTable, Table
 
 from sbi_lens import InputError, info
-from sbi_lens.workflows import catalogue
+from sbi_lens.workflows import schema
 from sbi_lens.workflows.catalogue import read_catalogue
 
 CLEAN = """\
@@ -135,6 +135,6 @@ def test_nothing_is_passed_over_in_silence(read):
 
 
 def test_too_many_rows_are_refused(read, monkeypatch):
-    monkeypatch.setattr(catalogue, "MAX_LENSES", 1)
+    monkeypatch.setattr(schema, "MAX_LENSES", 1)
     with pytest.raises(InputError, match="more than 1 rows"):
         read(CLEAN)

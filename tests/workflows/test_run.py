@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import sbi_lens
 from sbi_lens import Config, InputError, info, run, simulate, train
 
 
@@ -62,3 +63,28 @@ def test_training_needs_many_populations_and_a_free_name(quick, tmp_path):
     assert train(config, out=tmp_path / "estimator").estimator.provenance["n_lenses"] == 4000
     with pytest.raises(InputError, match="--overwrite"):
         train(config, out=tmp_path / "estimator")
+
+
+def test_an_experiment_on_images_compares_methods_and_depths(tmp_path):
+    (tmp_path / "small.toml").write_text('extends = "park2021"\n[survey]\nn_lenses = 3')
+    result = sbi_lens.run(tmp_path / "small.toml", out=tmp_path / "run")
+    assert list(result.fits) == ["refined", "neural", "refined-2700s", "refined-10800s"]
+    shallow, deep = (result.fits[f"refined-{seconds}s"].lenses for seconds in (2700, 10800))
+    assert shallow["z_lens"].equals(deep["z_lens"])
+    assert (deep["gamma_err"] / shallow["gamma_err"]).mean() < 0.85
+    page = (tmp_path / "run/report.html").read_text()
+    assert "Doubles and quads" in page
+    assert "neural, 5400 s" in page
+
+
+def test_a_network_for_images_trains_from_a_store_and_is_used(tmp_path):
+    (tmp_path / "small.toml").write_text(
+        'extends = "park2021"\nfits = [{ method = "refined" }]\n[survey]\nn_lenses = 2\n'
+        "[training]\nn_lenses = 2048\nepochs = 4\nwidth = 48\nbatch_size = 64"
+    )
+    result = sbi_lens.run(tmp_path / "small.toml", out=tmp_path / "run")
+    estimator = sbi_lens.info(tmp_path / "run/estimator.safetensors").content
+    assert estimator["examples_seen"] == 4 * 2048
+    assert estimator["held_out_loss"] < 21 * 1.419 - 2  # that of the prior, less what it learnt
+    assert result.fits["refined"].summary["settings"]["estimator_examples"] == 4 * 2048
+    assert result.fits["refined"].summary["n_lenses_ok"] == 2

@@ -1,0 +1,54 @@
+"""The benchmark of Park et al. on fresh mocks, and other people's images with default settings."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import sbi_lens
+
+
+def test_200_lenses_give_h0_near_the_information_limit(park, tmp_path):
+    store = sbi_lens.simulate(park, out=tmp_path / "mocks", seed=200)
+    result = sbi_lens.fit_images(store.path, out=tmp_path / "fit", config=park, workers=0)
+    metrics, sigma = result.summary["metrics"], result.posterior.sigma("h0")
+    assert result.summary["n_lenses_ok"] >= 198
+    assert metrics["median_precision"] <= 0.042
+    assert 0.75 < metrics["goodness"] < 1.3
+    assert sigma / 70 <= 0.003
+    assert abs(result.parameters["h0"]["median"] - 70) < 3 * sigma
+
+
+def test_the_network_alone_is_calibrated(park, tmp_path):
+    store = sbi_lens.simulate(park, 60, out=tmp_path / "mocks", seed=60)
+    result = sbi_lens.fit_images(
+        store.path, out=tmp_path / "fit", config=park, method="neural", workers=0
+    )
+    assert result.summary["n_lenses_ok"] >= 58
+    truth = store.read()
+    for name in ("theta_e", "gamma", "e1", "gamma2"):
+        pulls = (result.lenses[name] - truth[f"true_{name}"].numpy()) / result.lenses[f"{name}_err"]
+        assert 0.7 < np.sqrt(np.mean(pulls**2)) < 1.3
+    assert 0.5 < result.summary["metrics"]["goodness"] < 1.5
+
+
+def test_ding2021(reference, tmp_path):
+    catalogue = reference / "ding2021/catalogue.csv"
+    result = sbi_lens.fit_images(catalogue, out=tmp_path, omega_m=0.27, true_h0=73.907, workers=0)
+    metrics = result.summary["metrics"]
+    assert result.summary["n_lenses_ok"] >= 23
+    assert abs(metrics["accuracy"]) <= 0.015
+    assert metrics["precision"] <= 0.04
+    assert metrics["goodness"] <= 1.6
+
+
+def test_the_challenges_quad_and_double(reference, tmp_path):
+    catalogue = reference / "tdlmc-rung0/catalogue.csv"
+    lenses = sbi_lens.fit_images(catalogue, out=tmp_path, omega_m=0.27).lenses
+    truth = pd.read_csv(reference / "tdlmc-rung0/truth.csv")
+    assert lenses["n_images"].tolist() == [4, 2]
+    assert ((lenses["h0"] - truth["h0"]).abs() < 2.5 * lenses["h0_err"]).all()
+
+
+def test_a_real_lens_with_satellites_is_right_or_flagged(reference, tmp_path):
+    lens = sbi_lens.fit_images(reference / "desj0408/catalogue.csv", out=tmp_path).lenses.iloc[0]
+    assert lens["status"].startswith("poor fit") or lens["theta_e"] == pytest.approx(1.92, abs=0.1)
