@@ -107,7 +107,7 @@ def test_however_a_lens_is_saved_it_gives_the_same_model(lens, tmp_path):
     from lenstronomy.Util.class_creator import create_im_sim
 
     model, psf = sbi_lens.load_result(tmp_path / "fit").lenstronomy("rolled"), rolled["psf"]
-    grid = model["kwargs_pixel_grid"]
+    grid, rolled = model["kwargs_pixel_grid"], {k: v[:44] for k, v in rolled.items()}  # square
     data = grid | {"image_data": rolled["image"], "noise_map": rolled["noise"]}
     data["transform_pix2angle"] = np.array(grid["transform_pix2angle"])
     band = [data, {"psf_type": "PIXEL", "kernel_point_source": psf}, {}]
