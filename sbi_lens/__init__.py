@@ -7,6 +7,7 @@ from sbi_lens.version import VERSION
 
 if TYPE_CHECKING:
     from sbi_lens.errors import InputError
+    from sbi_lens.workflows.calibrate import calibrate
     from sbi_lens.workflows.config import load_config
     from sbi_lens.workflows.fit_h0 import fit_h0
     from sbi_lens.workflows.fit_images import fit_images
@@ -25,6 +26,7 @@ __all__ = [
     "Config",
     "ImageConfig",
     "InputError",
+    "calibrate",
     "fit_h0",
     "fit_images",
     "fit_population",

@@ -26,7 +26,7 @@ ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)]
 ConfigOption = Annotated[str | None, Option("--config", help=_CONFIG_HELP)]
 Seed = Annotated[int | None, Option(min=0, help="Random seed; by default the config's.")]
 Workers = Annotated[
-    int | None, Option(min=1, help="Dask workers for mocks and images; otherwise threads.")
+    int | None, Option(min=1, help="Dask workers for mocks, images and surveys; else threads.")
 ]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
@@ -216,6 +216,50 @@ def h0(
         true_h0=true_h0,
         columns=_parse_renames(column),
         seed=seed,
+        overwrite=overwrite,
+    )
+    print(result)
+
+
+@app.command()
+def calibrate(
+    config: ConfigArgument,
+    out: Annotated[Path, Option(help="Folder to write.")],
+    surveys: Annotated[int | None, Option(help="Number of mock surveys; by default 100.")] = None,
+    lenses: Annotated[int | None, Option(help="In each survey; by default the config's.")] = None,
+    mocks: Annotated[
+        str | None,
+        Option(metavar="CONFIG", help="Simulate this config's survey instead, to measure a bias."),
+    ] = None,
+    method: Annotated[
+        str | None, Option(help="As for fit; by default the config's first fit.")
+    ] = None,
+    model: Annotated[str | None, Option(help="As for fit population.")] = None,
+    lensing: Annotated[str | None, Option(help="As for fit population.")] = None,
+    ignore_magnification: Annotated[
+        bool, Option("--ignore-magnification", help="As for fit population.")
+    ] = False,
+    estimator: EstimatorFile = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Test coverage and bias over many mock surveys. Run it again to resume."""
+    result = sbi_lens.calibrate(
+        config,
+        out=out,
+        surveys=surveys,
+        n_lenses=lenses,
+        mocks=mocks,
+        method=method,
+        model=model,
+        lensing=lensing,
+        ignore_magnification=ignore_magnification or None,
+        estimator=estimator,
+        seed=seed,
+        workers=workers,
+        device=device,
         overwrite=overwrite,
     )
     print(result)

@@ -1,12 +1,14 @@
 """The likelihood of each lens's time-delay distance, tabulated in its logarithm."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.stats import norm
 
+from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.posterior import PERCENTILES
 from sbi_lens.physics.distances import time_delay_distance
 
@@ -54,6 +56,14 @@ class Distance:
         for smoothing in (_gaussian(shifts, max(kernel, _STEP / 4)), external):
             table = np.convolve(table, smoothing, "same")
         return cls(z_lens, z_source, _scaled_log(table))
+
+    @classmethod
+    def of_lens(cls, lens: Mapping[str, float], draws: Columns) -> "Distance":
+        """From a catalogue's row, and the draws of its fit."""
+        model = draws["ddt_model"].numpy(), draws["ddt_model_err"].numpy()
+        return cls.from_draws(
+            lens["z_lens"], lens["z_source"], *model, lens["kappa_ext"], lens["kappa_ext_err"]
+        )
 
     @classmethod
     def from_samples(cls, z_lens: float, z_source: float, samples: np.ndarray) -> "Distance":

@@ -52,13 +52,17 @@ class ColumnEstimator(Estimator):
 
         The network describes the target without that noise, so it serves errors of any size.
         """
-        density: Any = self.densities[target]
-        mixture = density.get_uncorrected_mog(self._context(target, columns))
-        variance = 1 / mixture.precisions[..., 0, 0]
+        log_shares, means, variances = self.mixture(target, columns)
         if (noise := columns.get(f"{target}_err")) is not None:
-            variance = variance + noise[:, None] ** 2
-        parts = normal_log_prob(columns[target][:, None], mixture.means[..., 0], variance.sqrt())
-        return (parts + mixture.logits.log_softmax(-1)).logsumexp(-1)
+            variances = variances + noise[:, None] ** 2
+        parts = normal_log_prob(columns[target][:, None], means, variances.sqrt())
+        return (parts + log_shares).logsumexp(-1)
+
+    def mixture(self, target: str, columns: Columns) -> tuple[Tensor, Tensor, Tensor]:
+        """The log share, mean and variance of each component, for each row."""
+        density: Any = self.densities[target]
+        found = density.get_uncorrected_mog(self._context(target, columns))
+        return found.logits.log_softmax(-1), found.means[..., 0], 1 / found.precisions[..., 0, 0]
 
     @property
     def design(self) -> dict[str, Any]:

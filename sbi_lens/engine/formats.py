@@ -6,8 +6,15 @@ from typing import Any, Literal
 from sbi_lens.errors import InputError
 from sbi_lens.version import VERSION
 
-Kind = Literal["store", "estimator", "result", "run", "checkpoint"]
-_VERSIONS: dict[Kind, int] = {"store": 1, "estimator": 1, "result": 1, "run": 1, "checkpoint": 1}
+Kind = Literal["store", "estimator", "result", "run", "checkpoint", "calibration"]
+_VERSIONS: dict[Kind, int] = {
+    "store": 1,
+    "estimator": 1,
+    "result": 1,
+    "run": 1,
+    "checkpoint": 1,
+    "calibration": 1,
+}
 
 
 def header(kind: Kind) -> dict[str, Any]:

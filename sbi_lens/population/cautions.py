@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from sbi_lens.engine.columns import Columns
+from sbi_lens.engine.coreset import MAX_ERROR
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.errors import some_of
-from sbi_lens.population.checks import STATISTICS
+from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
 from sbi_lens.population.fit import OK, OUTLIER, PopulationFit
 from sbi_lens.population.model import Lensing
@@ -17,7 +18,9 @@ from sbi_lens.population.model import Lensing
 _LARGE_SAMPLE = 4000
 
 
-def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
+def cautions(
+    fit: PopulationFit, checks: dict[str, Check], names: list[str], prior: Prior
+) -> list[str]:
     diagnostics, found = fit.posterior.diagnostics, []
     if not diagnostics["converged"]:
         found.append(
@@ -30,6 +33,12 @@ def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
             "The grids did NOT converge: their log-likelihood is off by "
             f"{diagnostics['grid_error']:.2f}, "
             "which may move a parameter by as many sigma."
+        )
+    if diagnostics.get("coreset_error", 0) > MAX_ERROR:
+        found.append(
+            "The weighted lenses that stood for the catalogue are off by "
+            f"{diagnostics['coreset_error']:.2f} in log-likelihood, which may move a "
+            "parameter by as many sigma."
         )
     by_status = defaultdict(list)
     for name, status in zip(names, fit.statuses, strict=True):
@@ -45,7 +54,7 @@ def cautions(fit: PopulationFit, names: list[str], prior: Prior) -> list[str]:
         f"The model fails the predictive check on the {STATISTICS[name]}: "
         f"{check.share_above:.1%} of predicted surveys exceed the observed value. "
         "Its parameters may be biased."
-        for name, check in fit.checks.items()
+        for name, check in checks.items()
         if not check.passed
     ]
     return found + prior_limits(fit.posterior, prior)

@@ -9,7 +9,7 @@ from sbi_lens.engine.columns import Columns, batch_rows, concatenate, n_rows, sp
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.random import Random
-from sbi_lens.population.mocks import draw_light, replicate
+from sbi_lens.population.mocks import draw_light, replicate, scattered
 from sbi_lens.population.model import LIGHT, Lensing, Model
 
 STATISTICS = {
@@ -20,7 +20,7 @@ STATISTICS = {
 }
 LEAST_TAIL = 0.01
 MIN_LENSES = 5
-_SURVEYS = 400
+_LEAST_SURVEYS, _MOST_SURVEYS, _MOST_MOCKS = 101, 400, 10**7
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,17 @@ def predictive_checks(
     if lensing == "einstein-radius":
         uses_ring |= lenses["ring"] != lenses["half_separation"]
     surveys = []
-    draws = prior.complete(posterior.thinned(_SURVEYS))
+    draws = prior.complete(
+        posterior.thinned(min(max(_MOST_MOCKS // n, _LEAST_SURVEYS), _MOST_SURVEYS))
+    )
     for part in split(draws, max(1, batch_rows(random.device) // n)):
         hyper = {
             name: values.to(lenses["ring"]).repeat_interleave(n) for name, values in part.items()
         }
         galaxies = {name: values.repeat(n_rows(part)) for name, values in lenses.items()}
         if not any(name in prior.free for name in LIGHT):
-            log_msps, galaxies["log_reff"] = draw_light(model, hyper, random)
+            log_msps, log_reff = draw_light(model, hyper, random)
+            galaxies["log_reff"] = scattered(log_reff, model.log_r_eff_err, random)
             galaxies["log_mstar"] = log_msps + galaxies["log_mstar_err"] * random.normal(
                 len(log_msps)
             )

@@ -18,8 +18,8 @@ from sbi_lens.engine.simulator import failed
 from sbi_lens.physics.circular import CircularLens, radial_eigenvalue
 from sbi_lens.physics.haloes import APERTURE
 from sbi_lens.population.lenses import physical
-from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, with_stars
-from sbi_lens.population.model import Model
+from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, measured_ring, with_stars
+from sbi_lens.population.model import Model, beyond_the_grid
 from sbi_lens.population.nodes import LN10
 
 # Each context column, with its meaning for a user whose lens lies outside the range trained on.
@@ -48,19 +48,46 @@ CONTEXTS = {
     "ratio": [*DESCRIPTIONS, *_OF_ASYMMETRY, "separation"],
     "ring": [*DESCRIPTIONS],
 }
+# Further contexts, for a model that the grid cannot fit.
+BEYOND_THE_GRID = {
+    "position_error": "position error over Einstein radius",
+    "size_scatter": "size uncertainty",
+    "size_trust": "size error over the scatter of sizes",
+    "halo_covariance": "covariance of halo mass and slope",
+    "log_rs_ratio": "halo scale radius",
+}
+# Each lens's own posterior: for each column of lenses.csv, its target, which is given the lensing.
+OWN = {"log_mstar_true": "own_mstar", "log_mdm5": "own_mdm", "gamma_dm": "own_slope"}
+_OF_IMAGES = (*_OF_ASYMMETRY, "separation")
+_MEASURED = (
+    *(f"measured_{name}" for name in _OF_IMAGES),
+    "has_images",
+    "ratio_trust",
+    "trusted_ratio",
+)
+_HIDDEN_IMAGES, _HIDDEN_RATIOS = 0.15, 0.35  # the shares of examples, in training
+
 _SCALE = 4.0  # brings the spreads of the asymmetry and the ratio to about one
 
 
+def contexts_for(simulator: PopulationSimulator) -> dict[str, list[str]]:
+    further = [*BEYOND_THE_GRID] if beyond_the_grid(simulator.model, simulator.hyper) else []
+    own = {target: [*DESCRIPTIONS, *_MEASURED] for target in OWN.values()}
+    return {target: names + further for target, names in (CONTEXTS | own).items()}
+
+
 def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
-    """Contexts and targets, row by row. `seen` comes from `Model.given_light`."""
+    """Contexts and targets, row by row. `seen` comes from `Model.given_noisy_light`."""
     low, high = model.slope_range
     softness = 0.9 * seen["sigma_gamma"]
     inside = softplus((seen["mu_gamma"] - low) / softness) - softplus(
         (seen["mu_gamma"] - high) / softness
     )
     slope = (low + softness * inside).clamp(low, high)  # close to the mean after truncation
-    halo = gnfw_halo(model, {"gamma_dm": slope, "log_mdm5": seen["mu_dm"]})
-    mass = with_stars(halo, {"log_reff": lenses["log_reff"], "log_mstar": seen["mu_mstar"]})
+    halo = gnfw_halo(
+        model, {"gamma_dm": slope, "log_mdm5": seen["mu_dm"], "log_rs_ratio": seen["log_rs_ratio"]}
+    )
+    mass = with_stars(halo, {"log_reff": seen["log_reff"], "log_mstar": seen["mu_mstar"]})
     per_mass = 1 / (math.pi * lenses["sigma_crit"])
 
     with torch.no_grad():
@@ -84,10 +111,11 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
     scatter = (
         from_mass**2 + (share * seen["sigma_dm"] * LN10) ** 2 + from_slope**2 + 0.01**2
     ).sqrt()
-    spread = scatter / radial[0]
+    misplacement = model.theta_err * lenses["kpc_per_arcsec"] / radii[0]
+    spread = ((scatter / radial[0]) ** 2 + misplacement.clamp(max=1) ** 2 / 2).sqrt()
     return {
         "log_ring": log_ring,
-        "log_ring_over_size": log_ring - LN10 * lenses["log_reff"],
+        "log_ring_over_size": log_ring - LN10 * seen["log_reff"],
         "halo_share": share,
         "profile_slope": radial[0],
         "halo_slope": slope,
@@ -99,6 +127,11 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         "sigma_mstar": seen["sigma_mstar"],
         "dm_trend": seen["trend_dm"] * seen["sigma_mstar"],
         "gamma_trend": seen["trend_gamma"] * seen["sigma_mstar"],
+        "position_error": torch.asinh(20 * misplacement),
+        "size_scatter": seen["size_scatter"],
+        "size_trust": seen["size_trust"],
+        "halo_covariance": seen["halo_covariance"] / (seen["sigma_dm"] * seen["sigma_gamma"]),
+        "log_rs_ratio": seen["log_rs_ratio"],
         "typical_ratio": torch.asinh((typical_ratio - 1) / asymmetry),
         "typical_faintness": torch.asinh((mean_convergence[2] - 1) * radial[2]),
         "asymmetry": _SCALE * (asymmetry - 0.4),
@@ -106,6 +139,30 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         "ring": (lenses["ring"].log() - log_ring) / spread,
         "ratio": _SCALE * (lenses["ratio"] - typical_ratio) / asymmetry,
         "ratio_err": _SCALE * lenses["ratio_err"] / asymmetry,
+    }
+
+
+def as_measured(columns: Columns, has_images: Tensor, has_ratio: Tensor) -> Columns:
+    """The contexts of a lens's own posterior. A missing ratio is one with an endless error."""
+    trust = (1 / (1 + (2 * columns["ratio_err"]) ** 2)).where(has_ratio, 0.0)
+    without = dict.fromkeys(_OF_ASYMMETRY, 0.0) | {"separation": columns["ring"]}
+    measured = {f"measured_{k}": columns[k].where(has_images, without[k]) for k in _OF_IMAGES}
+    return measured | {
+        "has_images": has_images.float(),
+        "ratio_trust": trust,
+        "trusted_ratio": torch.asinh(trust * columns["ratio"]),
+    }
+
+
+def own_scales(seen: Columns, columns: Columns) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each of a lens's true values, the centre and the unit of its target."""
+    unit_dm = torch.hypot(seen["sigma_dm"], seen["trend_dm"] * seen["sigma_mstar"])
+    unit_slope = torch.hypot(seen["sigma_gamma"], seen["trend_gamma"] * seen["sigma_mstar"])
+    unit_slope = unit_slope / torch.hypot(columns["slope_overshoot"].cosh().sqrt(), 3 * unit_slope)
+    return {
+        "log_mstar_true": (seen["mu_mstar"], seen["sigma_mstar"]),
+        "log_mdm5": (seen["mu_dm"], unit_dm),
+        "gamma_dm": (columns["halo_slope"], unit_slope),
     }
 
 
@@ -122,13 +179,20 @@ def training_examples(simulator: PopulationSimulator, random: Random, mocks: Col
         "log_mstar": mocks["true_log_mstar_sps"] + mocks["log_mstar_err"] * mass_pull,
         "radial_mag_ratio": mocks["true_radial_mag_ratio"]
         + mocks["radial_mag_ratio_err"] * ratio_pull,
-        "theta_e": mocks["true_theta_e"],
+        "theta_e": measured_ring(mocks["true_theta_e"], simulator.model.theta_err, random),
     }
     model = simulator.model
 
     def convert(part: Columns) -> Columns:
         lenses = physical(part, model)
-        return features(model, model.given_light(part, lenses), lenses)
+        seen = model.given_noisy_light(part, lenses)
+        columns = features(model, seen, lenses)
+        chance = random.uniform(n_rows(part))
+        columns |= as_measured(columns, chance > _HIDDEN_IMAGES, chance > _HIDDEN_RATIOS)
+        for name, (centre, unit) in own_scales(seen, columns).items():
+            true = part[f"true_{name.removesuffix('_true')}"]
+            columns[OWN[name]] = (true - centre) / unit
+        return columns
 
     examples = in_batches(convert, Prior(dict(simulator.hyper)).complete(mocks))
     return take(examples, ~failed(examples))

@@ -1,22 +1,25 @@
-"""One population fit, from a checked catalogue to posteriors, checks and warnings."""
+"""One population fit, from a checked catalogue to posteriors and a status for each lens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
+from torch import Tensor
 
 from sbi_lens.engine.columns import Columns, take
+from sbi_lens.engine.coreset import climb
 from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError
-from sbi_lens.population.checks import Check, predictive_checks
 from sbi_lens.population.exact import Scout
 from sbi_lens.population.exact_fit import fit_exact
-from sbi_lens.population.individual import MAX_TENSION, impossible_lenses, lens_posteriors
-from sbi_lens.population.model import Lensing, Model
+from sbi_lens.population.features import OWN
+from sbi_lens.population.individual import MAX_TENSION, impossible_lenses, lens_posteriors, tension
+from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 from sbi_lens.population.nodes import Nodes
 
 if TYPE_CHECKING:
@@ -24,63 +27,131 @@ if TYPE_CHECKING:
 
 Method = Literal["exact", "neural"]
 OK, LEFT_OUT, OUTLIER = "ok", "left out", "outlier"
-_LENS_DRAWS = 64
+_LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
+_SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
 class PopulationFit:
     posterior: Posterior
-    checks: dict[str, Check]
-    lenses: Columns  # a row for every lens given, NaN for those left out
+    fitted: Columns  # the lenses that were not left out
+    lenses: Columns  # the posteriors of every lens given, NaN for those left out
     statuses: list[str]
 
 
-def fit_lenses(
-    names: list[str],
-    lenses: Columns,
-    model: Model,
-    lensing: Lensing,
-    prior: Prior,
-    sampling: Sampling,
-    estimator: "ColumnEstimator | None",
-    random: Random,
-) -> PopulationFit:
+@dataclass(frozen=True)
+class PopulationFitter:
     """With an estimator the likelihood is neural, and without one it is exact."""
-    log(f"Solving {len(names):,} lenses")
-    no_images = lenses["ring"].isnan().tolist()
-    reasons = {row: "this mock is no lens" for row, absent in enumerate(no_images) if absent}
-    while True:
-        used = [row for row in range(len(names)) if row not in reasons]
-        if not used:
-            raise InputError(
-                f"The model can produce none of the lenses. For {names[0]}, {reasons[0]}. "
-                "Check the units and the columns with sbi-lens info."
+
+    model: Model
+    lensing: Lensing
+    prior: Prior
+    sampling: Sampling
+    estimator: "ColumnEstimator | None"
+
+    def __call__(self, names: list[str], lenses: Columns, random: Random) -> PopulationFit:
+        """A lens's true value, in a column named as in lenses.csv, gets a `_rank` there."""
+        log(f"Solving {len(names):,} lenses")
+        no_images = lenses["ring"].isnan().nonzero()[:, 0].tolist()
+        sieve = _Sieve(names, lenses, dict.fromkeys(no_images, "this mock is no lens"))
+        if self.estimator:
+            posterior, found = self._neural(self.estimator.to(random.device), sieve, random)
+        else:
+            posterior, found = self._exact(sieve, random)
+        used, reasons = sieve.used, sieve.reasons
+        statuses = [f"{LEFT_OUT}: {reasons[i]}" if i in reasons else OK for i in range(len(names))]
+        for row, sigma in zip(used, found["tension"].tolist(), strict=True):
+            if sigma > MAX_TENSION:
+                statuses[row] = (
+                    f"{OUTLIER}: kept in the fit, but {sigma:.1f} sigma from the population"
+                )
+        table = {name: torch.full((len(names),), torch.nan) for name in found}
+        for name, values in found.items():
+            table[name][used] = values.cpu()
+        return PopulationFit(posterior, sieve.kept, table, statuses)
+
+    def _exact(self, sieve: "_Sieve", random: Random) -> tuple[Posterior, Columns]:
+        def screen(lenses: Columns) -> tuple[Scout, dict[int, str]]:
+            scout = self._scout(lenses)
+            return scout, impossible_lenses(scout, self.prior)
+
+        scout = sieve.sift(screen)
+        posterior = fit_exact(scout, self.prior, self.sampling, random)
+        log("Finding each lens's posterior")
+        return posterior, lens_posteriors(scout, self._draws(posterior, _LENS_DRAWS))
+
+    def _neural(
+        self, estimator: "ColumnEstimator", sieve: "_Sieve", random: Random
+    ) -> tuple[Posterior, Columns]:
+        from sbi_lens.population.neural import NeuralLikelihood
+        from sbi_lens.population.neural_fit import fit_neural, neural_lens_posteriors
+
+        gridded = not beyond_the_grid(self.model, self.prior.variables)
+
+        def screen(lenses: Columns) -> tuple[tuple, dict[int, str]]:
+            likelihood = NeuralLikelihood(estimator, lenses, self.model, self.lensing)
+            mode = climb(likelihood, self.prior)
+            surprise = likelihood.surprise(
+                self.prior.from_normal(torch.from_numpy(mode.mean[None]))
             )
-        kept = take(lenses, torch.tensor(used, device=random.device))
-        scout = Scout(Nodes(kept, model, lensing))
-        if not (impossible := impossible_lenses(scout, prior)):
-            break
-        reasons |= {used[index]: reason for index, reason in impossible.items()}
-    statuses = [f"{LEFT_OUT}: {reasons[i]}" if i in reasons else OK for i in range(len(names))]
+            rows = _rows(gridded & (surprise > _SUSPECT))
+            found = (
+                impossible_lenses(self._scout(take(lenses, rows)), self.prior) if len(rows) else {}
+            )
+            return (likelihood, mode, surprise), {int(rows[i]): why for i, why in found.items()}
 
-    if estimator is None:
-        posterior = fit_exact(scout, prior, sampling, random)
-    else:
-        from sbi_lens.population.neural import fit_neural
+        likelihood, mode, surprise = sieve.sift(screen)
+        names = [sieve.names[row] for row in sieve.used]
+        posterior = fit_neural(likelihood, mode, names, self.prior, self.sampling, random)
+        log("Finding each lens's posterior")
+        draws = self._draws(posterior, _NEURAL_LENS_DRAWS)
+        if not set(OWN.values()) <= set(estimator.contexts):  # estimators of 0.1.0
+            return posterior, lens_posteriors(self._scout(sieve.kept), draws)
+        found = neural_lens_posteriors(likelihood, draws)
+        found["tension"] = tension(found, sieve.kept, self.model, draws).maximum(
+            surprise * (surprise > _SUSPECT)
+        )
+        if len(rows := _rows(gridded & (surprise > _SUSPECT))):
+            for name, values in lens_posteriors(self._scout(take(sieve.kept, rows)), draws).items():
+                found[name][rows] = values
+        return posterior, found
 
-        posterior = fit_neural(
-            estimator, [names[i] for i in used], scout.nodes, prior, sampling, random
+    def _scout(self, lenses: Columns) -> Scout:
+        return Scout(Nodes(lenses, self.model, self.lensing))
+
+    def _draws(self, posterior: Posterior, n: int) -> Columns:
+        return self.prior.complete(posterior.thinned(n))
+
+
+@dataclass(frozen=True)
+class _Sieve:
+    """The lenses of a catalogue, and why some are left out."""
+
+    names: list[str]
+    lenses: Columns
+    reasons: dict[int, str]
+
+    @property
+    def used(self) -> list[int]:
+        return [row for row in range(len(self.names)) if row not in self.reasons]
+
+    @property
+    def kept(self) -> Columns:
+        return take(self.lenses, torch.tensor(self.used, device=self.lenses["ring"].device))
+
+    def sift(self, screen: Callable[[Columns], tuple[Found, dict[int, str]]]) -> Found:
+        """Leaves out what `screen` objects to until nothing is, and returns its last result."""
+        while used := self.used:
+            found, impossible = screen(self.kept)
+            if not impossible:
+                return found
+            self.reasons.update({used[index]: reason for index, reason in impossible.items()})
+        raise InputError(
+            f"The model can produce none of the lenses. For {self.names[0]}, {self.reasons[0]}. "
+            "Check the units and the columns with sbi-lens info."
         )
 
-    log("Finding each lens's posterior, and checking the fit")
-    found = lens_posteriors(scout, prior.complete(posterior.thinned(_LENS_DRAWS)))
-    for row, tension in zip(used, found["tension"].tolist(), strict=True):
-        if tension > MAX_TENSION:
-            statuses[row] = (
-                f"{OUTLIER}: kept in the fit, but {tension:.1f} sigma from the population"
-            )
-    table = {name: torch.full((len(names),), torch.nan) for name in found}
-    for name, values in found.items():
-        table[name][used] = values.cpu()
-    checks = predictive_checks(kept, model, lensing, prior, posterior, random)
-    return PopulationFit(posterior, checks, table, statuses)
+
+def _rows(chosen: Tensor) -> Tensor:
+    return chosen.nonzero()[:, 0]

@@ -1,5 +1,8 @@
 """Each lens's posterior under the inferred population, and which lenses no population explains."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -50,8 +53,7 @@ def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
 def lens_posteriors(scout: Scout, draws: Columns) -> Columns:
     """The median and half 68% interval (`_err`) of each lens's true masses and halo slope.
 
-    A lens's posterior given the hyper-parameters is averaged over their draws. `tension` says in
-    sigma how far the lens then lies from its own measurements and from the population.
+    A lens's posterior given the hyper-parameters is averaged over their draws.
     """
     nodes, lenses = scout.nodes, scout.nodes.lenses
     mass_scale, slope_scale = (
@@ -60,19 +62,19 @@ def lens_posteriors(scout: Scout, draws: Columns) -> Columns:
     parts = []
     for panels in lay_panels(nodes, lenses, scout.windows(draws), mass_scale, slope_scale):
         shares = Grid(panels, lenses, nodes.model).node_shares(draws, "sum") / n_rows(draws)
-        parts.append(_summarise(panels, shares))
+        parts.append(_summarise(panels, shares, lenses))
     found = concatenate(parts)
     lens = found.pop("lens")
     found = {
         k: torch.full_like(lenses["ring"], torch.nan).index_copy(0, lens, v)
         for k, v in found.items()
     }
-    tension = _tension(found, lenses, nodes.model, draws)
+    found["tension"] = tension(found, lenses, nodes.model, draws)
     del found["ratio"]
-    return found | {"tension": tension}
+    return found
 
 
-def _summarise(panels: Columns, shares: Tensor) -> Columns:
+def _summarise(panels: Columns, shares: Tensor, lenses: Columns) -> Columns:
     panel, node = (shares > 1e-6).nonzero().T
     lens, owner = panels["lens"][panel].unique_consecutive(return_inverse=True)
     shares, low, high = shares[panel, node], panels["low"][panel], panels["high"][panel]
@@ -89,31 +91,43 @@ def _summarise(panels: Columns, shares: Tensor) -> Columns:
             -1, owner, values * shares
         )
 
+    def below(centre: Tensor, width: Tensor, values: Tensor) -> Tensor:
+        """Each node's share is spread over its cell, so that quantiles fall between nodes."""
+        return total(((values[:, owner] - centre) / width.clamp(min=1e-9) + 0.5).clamp(0, 1))
+
     found = {"lens": lens, "ratio": total(panels["ratio"][panel, node])}
-    targets = shares.new_tensor(PERCENTILES)[:, None] / 100
     for name, (centre, width) in cells.items():
-        # Each node's share is spread over its cell, so that quantiles fall between nodes.
-        mean = total(centre)
-        step = 1.5 * total((centre - mean[owner]) ** 2 + width**2 / 12).sqrt()
-        quantiles = mean.expand(3, -1)
-        for _ in range(11):
-            below = total(
-                ((quantiles[:, owner] - centre) / width.clamp(min=1e-9) + 0.5).clamp(0, 1)
-            )
-            quantiles, step = quantiles + step * (targets - below).sign(), step / 2
-        found |= {name: quantiles[1], f"{name}_err": (quantiles[2] - quantiles[0]) / 2}
+        mean, truth = total(centre), lenses[name][lens] if name in lenses else None
+        spread = total((centre - mean[owner]) ** 2 + width**2 / 12).sqrt()
+        found |= describe(name, partial(below, centre, width), mean, spread, truth)
     return found
 
 
-def _tension(found: Columns, lenses: Columns, model: Model, draws: Columns) -> Tensor:
+def describe(
+    name: str, below: Callable[[Tensor], Tensor], mean: Tensor, spread: Tensor, truth: Tensor | None
+) -> Columns:
+    """The median and half 68% interval, by bisection of the share `below` each lens's value."""
+    targets = mean.new_tensor(PERCENTILES)[:, None] / 100
+    quantiles, step = mean.expand(3, -1), 1.5 * spread
+    for _ in range(11):
+        quantiles, step = quantiles + step * (targets - below(quantiles)).sign(), step / 2
+    found = {name: quantiles[1], f"{name}_err": (quantiles[2] - quantiles[0]) / 2}
+    return found if truth is None else found | {f"{name}_rank": below(truth[None])[0]}
+
+
+def tension(found: Columns, lenses: Columns, model: Model, draws: Columns) -> Tensor:
+    """In sigma, how far each lens lies from its own measurements and from the population."""
     hyper = {name: values.median().to(lenses["ring"]) for name, values in draws.items()}
-    log_msps = found["log_mstar_true"] - hyper["log_alpha_sps"]
-    mean_mdm, mean_slope = model.halo_means(hyper, log_msps, lenses["log_reff"])
+    seen = model.given_noisy_light(hyper, lenses)
+    excess = found["log_mstar_true"] - seen["mu_mstar"]
+    mean_slope = (seen["mu_gamma"] + seen["trend_gamma"] * excess).clamp(*model.slope_range)
     pulls = [
-        (log_msps - lenses["log_mstar"]) / lenses["log_mstar_err"],
-        (lenses["log_reff"] - model.mean_log_size(hyper, log_msps)) / hyper["sigma_reff"],
-        (found["log_mdm5"] - mean_mdm) / hyper["sigma_dm"],
-        (found["gamma_dm"] - mean_slope.clamp(*model.slope_range)) / hyper["sigma_gamma"],
-        ((found["ratio"] - lenses["ratio"]) / lenses["ratio_err"]).nan_to_num(0.0),
+        seen["light_chi2"].sqrt(),
+        excess / seen["sigma_mstar"],
+        (found["log_mdm5"] - seen["mu_dm"] - seen["trend_dm"] * excess) / seen["sigma_dm"],
+        (found["gamma_dm"] - mean_slope) / seen["sigma_gamma"],
+        ((found.get("ratio", lenses["ratio"]) - lenses["ratio"]) / lenses["ratio_err"]).nan_to_num(
+            0.0
+        ),
     ]
     return torch.stack(pulls).norm(dim=0)

@@ -1,5 +1,6 @@
 """Mock lenses: with the contracted haloes of section 3, or the gNFW haloes of section 4."""
 
+import math
 from functools import partial
 from typing import ClassVar, Literal, Self
 
@@ -16,7 +17,7 @@ from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.distances import lensing_scales, r200
 from sbi_lens.physics.profile import Profile
 from sbi_lens.physics.stars import de_vaucouleurs
-from sbi_lens.population.lenses import image_shape
+from sbi_lens.population.lenses import image_radii, image_shape
 from sbi_lens.population.model import HyperPrior, MagnificationLimit, Model, Slopes
 
 _MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
@@ -78,7 +79,8 @@ class PopulationSimulator(Settings):
 
         log_msps, log_reff = draw_light(model, hyper, random)
         galaxies = {
-            "log_mstar": log_msps + hyper["log_alpha_sps"],
+            "log_mstar": scattered(log_msps + hyper["log_alpha_sps"], hyper["sigma_alpha"], random),
+            "log_rs_ratio": hyper["log_rs_ratio"],
             "log_reff": log_reff,
             "sigma_crit": sigma_crit,
             "source": draw_sources(random, n),
@@ -97,16 +99,23 @@ class PopulationSimulator(Settings):
             "radial_mag_ratio": lensed["ratio"],
             **{name: lensed[name] / kpc for name in ("theta_e", "beta", "beta_max")},
         }
+        outer, inner = _misplaced(
+            lensed["outer"] / kpc, lensed["inner"] / kpc, model.theta_err, random
+        )
+        ratio, log_mstar = (
+            lensed["ratio"] + ratio_err * random.normal(n),
+            log_msps + mass_err * random.normal(n),
+        )
         return {
             "z_lens": z_lens,
             "z_source": z_source,
-            "theta_1": lensed["outer"] / kpc,
-            "theta_2": -lensed["inner"] / kpc,
-            "radial_mag_ratio": lensed["ratio"] + ratio_err * random.normal(n),
+            "theta_1": outer,
+            "theta_2": -inner,
+            "radial_mag_ratio": ratio,
             "radial_mag_ratio_err": ratio_err,
-            "log_mstar": log_msps + mass_err * random.normal(n),
+            "log_mstar": log_mstar,
             "log_mstar_err": mass_err,
-            "r_eff": exp10(log_reff) / kpc,
+            "r_eff": exp10(scattered(log_reff, model.log_r_eff_err, random)) / kpc,
             **{f"true_{name}": values for name, values in truth.items()},
             **{name: hyper[name] for name in prior.free},
         }
@@ -122,6 +131,24 @@ class PopulationSimulator(Settings):
 
 def exp10(x: Tensor) -> Tensor:
     return torch.exp(x * 2.302585092994046)
+
+
+def scattered(values: Tensor, sigma: Tensor | float, random: Random) -> Tensor:
+    """A scatter of zero takes no random numbers, and so changes no other draw."""
+    return values + sigma * random.normal(len(values)) if torch.as_tensor(sigma).any() else values
+
+
+def _misplaced(
+    outer: Tensor, inner: Tensor, error: Tensor | float, random: Random
+) -> tuple[Tensor, Tensor]:
+    """The two images as measured: whichever then lies farther out is taken for the outer."""
+    outer, inner = (scattered(radius, error, random).abs() for radius in (outer, inner))
+    return outer.maximum(inner), outer.minimum(inner)
+
+
+def measured_ring(ring: Tensor, error: Tensor | float, random: Random) -> Tensor:
+    """An Einstein radius is as well known as the mean of two images' positions."""
+    return scattered(ring, error / math.sqrt(2), random).abs()
 
 
 def draw_light(model: Model, hyper: Columns, random: Random) -> tuple[Tensor, Tensor]:
@@ -149,9 +176,8 @@ def draw_sources(random: Random, n: int) -> Tensor:
 
 
 def gnfw_halo(model: Model, galaxies: Columns) -> Profile:
-    halo = haloes.gnfw(
-        galaxies["gamma_dm"], torch.full_like(galaxies["gamma_dm"], model.scale_radius)
-    )
+    ratio = galaxies.get("log_rs_ratio", torch.zeros_like(galaxies["gamma_dm"]))
+    halo = haloes.gnfw(galaxies["gamma_dm"], model.scale_radius * exp10(ratio))
     return halo * (exp10(galaxies["log_mdm5"]) / haloes.aperture_mass(halo))
 
 
@@ -192,12 +218,29 @@ def replicate(
     Each keeps its measured mass, size, redshifts and errors. With no selection it keeps its
     asymmetry too, and its ratio is not simulated.
     """
-    n, seen = n_rows(lenses), model.given_light(hyper, lenses)
-    log_mstar = seen["mu_mstar"] + seen["sigma_mstar"] * random.normal(n)
-    halo = draw_gnfw(model, hyper, log_mstar - hyper["log_alpha_sps"], lenses["log_reff"], random)
-    galaxies = lenses | halo | {"log_mstar": log_mstar, "source": draw_sources(random, n)}
+    n, seen = n_rows(lenses), model.given_noisy_light(hyper, lenses)
+    log_msps = scattered(seen["mu_mstar"] - hyper["log_alpha_sps"], seen["sigma_msps"], random)
+    log_reff = torch.lerp(
+        model.mean_log_size(hyper, log_msps), lenses["log_reff"], seen["size_trust"]
+    )
+    log_reff = scattered(log_reff, seen["size_scatter"], random)
+    galaxies = (
+        lenses
+        | draw_gnfw(model, hyper, log_msps, log_reff, random)
+        | {
+            "log_mstar": scattered(log_msps + hyper["log_alpha_sps"], hyper["sigma_alpha"], random),
+            "log_reff": log_reff,
+            "log_rs_ratio": hyper["log_rs_ratio"],
+            "source": draw_sources(random, n),
+        }
+    )
     new = in_batches(partial(_observe, model, min_magnification), galaxies)
     new["ratio"] = new["ratio"] + lenses["ratio_err"] * random.normal(n)
+    if model.theta_err:
+        error = model.theta_err * lenses["kpc_per_arcsec"]
+        outer, inner = image_radii(lenses | new)
+        images = _misplaced(outer, inner, error, random)
+        new |= image_shape(*images) | {"ring": measured_ring(new["ring"], error, random)}
     return lenses | {
         name: values.where(lenses[name].isfinite(), torch.nan) for name, values in new.items()
     }

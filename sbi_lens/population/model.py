@@ -5,6 +5,7 @@ calls them with one set of hyper-parameters for each lens, and the likelihoods w
 """
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.priors import Prior, Uniform, Variable, bounds, normal_log_prob
-from sbi_lens.engine.settings import Settings
+from sbi_lens.engine.settings import Settings, off_by_default
 from sbi_lens.physics import haloes
 
 ModelName = Literal["extended", "base"]
@@ -25,6 +26,7 @@ HALO_SCATTERS = ("sigma_dm", "sigma_gamma")
 SCATTERS = (*HALO_SCATTERS, "sigma_mstar", "sigma_reff")
 LIGHT = ("mu_mstar", "sigma_mstar", "mu_reff", "beta_reff", "sigma_reff")  # S in Eq. 22
 MIN_SCATTER = 0.005
+_HALO = ("dm", "gamma")
 
 # A mean slope further than this many sigma outside its range acts as if it were that far. Slopes
 # then lie within an eighth of a sigma of the bound, and the normaliser stays in single precision.
@@ -52,12 +54,17 @@ class HyperPrior(Settings):
     mu_reff: Variable = _uniform(0.0, 1.7)
     beta_reff: Variable = _uniform(-0.5, 2.0)
     sigma_reff: Variable = _uniform(0.03, 0.5)
+    sigma_alpha: Variable = off_by_default()  # of log alpha_sps from lens to lens
+    log_rs_ratio: Variable = off_by_default()  # the haloes' scale radius over the model's
 
     @model_validator(mode="after")
     def _check_scatters(self) -> Self:
         for name in SCATTERS:
             if bounds(getattr(self, name))[0] < MIN_SCATTER:
                 raise ValueError(f"{name} must stay at or above {MIN_SCATTER}")
+        low, high = bounds(self.log_rs_ratio)
+        if bounds(self.sigma_alpha)[0] < 0 or low < -1 or high > 1:
+            raise ValueError("sigma_alpha cannot be negative, nor log_rs_ratio outside -1 to 1")
         return self
 
     def for_model(self, model: ModelName) -> Prior:
@@ -73,6 +80,8 @@ class Model(Settings):
     min_magnification: MagnificationLimit | None = None  # if the selection is known
     h0: float = Field(70.0, ge=20, le=150)
     omega_m: float = Field(0.3, ge=0.05, le=1)
+    theta_err: float = off_by_default(ge=0, le=1)  # of each image's position, arcsec
+    log_r_eff_err: float = off_by_default(ge=0, le=0.3)  # dex
 
     @model_validator(mode="after")
     def _check_slopes(self) -> Self:
@@ -120,9 +129,53 @@ class Model(Settings):
             "sigma_gamma": hyper["sigma_gamma"],
             "trend_dm": mass_trend(hyper, "dm"),
             "trend_gamma": mass_trend(hyper, "gamma"),
+            "light_chi2": size_excess**2 / size_variance + mass_excess**2 / mass_variance,
             "log_light": normal_log_prob(size_excess, 0.0, size_variance.sqrt())
             + normal_log_prob(mass_excess, 0.0, mass_variance.sqrt()),
         }
+
+    def given_noisy_light(self, hyper: Columns, lenses: Columns) -> Columns:
+        """`given_light`, where the measured size has an error and alpha_sps has a scatter.
+
+        The true size is its mean given the mass, drawn a share `size_trust` of the way to the
+        measured one, with a scatter `size_scatter`. What the two add to the halo's scatters at a
+        given true mass is folded into those, and `halo_covariance` is what they then share.
+        """
+        size_variance = hyper["sigma_reff"] ** 2 + self.log_r_eff_err**2
+        trust = hyper["sigma_reff"] ** 2 / size_variance
+        diluted = {name: trust * hyper[name] for name in ("xi_dm", "xi_gamma")}
+        seen = self.given_light(hyper | diluted | {"sigma_reff": size_variance.sqrt()}, lenses)
+        log_msps, size_scatter = (
+            seen["mu_mstar"] - hyper["log_alpha_sps"],
+            trust.sqrt() * self.log_r_eff_err,
+        )
+        variance = seen["sigma_mstar"] ** 2 + hyper["sigma_alpha"] ** 2
+        known = seen["sigma_mstar"] ** 2 / variance
+        from_alpha = {k: seen[f"trend_{k}"] * known.sqrt() * hyper["sigma_alpha"] for k in _HALO}
+        from_size = {k: hyper[f"xi_{k}"] * size_scatter for k in _HALO}
+        for k in _HALO:
+            seen[f"sigma_{k}"] = (
+                seen[f"sigma_{k}"] ** 2 + from_alpha[k] ** 2 + from_size[k] ** 2
+            ).sqrt()
+            seen[f"trend_{k}"] = known * seen[f"trend_{k}"]
+        return seen | {
+            "sigma_mstar": variance.sqrt(),
+            "sigma_msps": seen["sigma_mstar"],
+            "log_reff": torch.lerp(self.mean_log_size(hyper, log_msps), lenses["log_reff"], trust),
+            "size_trust": trust,
+            "size_scatter": size_scatter,
+            "halo_covariance": from_alpha["dm"] * from_alpha["gamma"]
+            + from_size["dm"] * from_size["gamma"],
+            "log_rs_ratio": hyper["log_rs_ratio"],
+        }
+
+
+def beyond_the_grid(model: Model, hyper: HyperPrior | Mapping[str, Variable]) -> list[str]:
+    """The settings in use that the exact likelihood has no room for."""
+    values = dict(model) | dict(hyper)
+    return [
+        k for k in ("theta_err", "log_r_eff_err", "sigma_alpha", "log_rs_ratio") if values[k] != 0
+    ]
 
 
 class Slopes:

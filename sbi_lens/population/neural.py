@@ -1,153 +1,165 @@
 """A neural likelihood for each lens, summed over the catalogue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sbi_lens.engine.column_estimator import ColumnEstimator
 from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
-from sbi_lens.engine.laplace import laplace, upper_tails
-from sbi_lens.engine.mcmc import Sampling, sample
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.progress import log
+from sbi_lens.engine.priors import Prior, Variable
 from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import failed
-from sbi_lens.errors import InputError, some_of
-from sbi_lens.population.features import CONTEXTS, DESCRIPTIONS, features
+from sbi_lens.errors import InputError
+from sbi_lens.population.features import BEYOND_THE_GRID, CONTEXTS, DESCRIPTIONS, features
 from sbi_lens.population.mocks import PopulationSimulator, replicate
-from sbi_lens.population.model import HALO_SCATTERS, Lensing, Model
-from sbi_lens.population.nodes import Nodes
+from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 
-# The correction's own noise is about 1 / sqrt(this) sigma.
-_REPLICAS = 200
-_RANGE_DRAWS = 50
+# The correction's own noise is about 1 / sqrt(replicas) sigma.
+_LEAST_REPLICAS, _MOST_REPLICAS, _REPLICATED_LENSES = 30, 200, 100_000
+_NO_LENS = -100.0  # the log density where the population's typical galaxy does not lens
 
 
+@dataclass(frozen=True)
 class NeuralLikelihood:
     """The log-likelihood of a catalogue, less a tilt that removes the network's mean error."""
 
-    def __init__(
-        self, estimator: ColumnEstimator, lenses: Columns, model: Model, lensing: Lensing
-    ) -> None:
-        self._estimator, self._lenses = estimator, lenses
-        self._model, self._lensing = model, lensing
-        self._tilt: Columns = {}
+    estimator: ColumnEstimator
+    lenses: Columns
+    model: Model
+    lensing: Lensing
+    tilt: Columns = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return n_rows(self.lenses)
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
-        for lenses in self._parts(n_rows(hyper)):
-            seen, rows = self._pairs(hyper, lenses)
-            values = seen["log_light"] + self._log_lensing(seen, rows)
-            yield values.view(n_rows(hyper), -1).double().sum(1)
-        if self._tilt:
-            tilts = [slope * hyper[name].to(slope) for name, slope in self._tilt.items()]
-            yield -torch.stack(tilts).sum(0)
+        for seen, lenses in self.pairs(hyper):
+            values = self._log_density(seen, lenses).double() * lenses.get("weight", 1.0)
+            yield values.view(n_rows(hyper), -1).sum(1)
+        if self.tilt:
+            yield self.shared(hyper)
 
-    def correct(self, hyper: Columns, random: Random) -> None:
-        """Subtract the network's mean gradient over mocks of this catalogue, drawn at one row.
+    def shared(self, values: Columns) -> Tensor:
+        tilts = (slope.cpu() * values[name] for name, slope in self.tilt.items())
+        return -sum(tilts, 0 * values["mu_dm"])
+
+    def scores(self, prior: Prior, latent: np.ndarray) -> np.ndarray:
+        parts = []
+        for lenses in self._parts(1):
+            each = torch.tensor(latent).repeat(n_rows(lenses), 1).requires_grad_()
+            hyper = {name: v.to(lenses["ring"]) for name, v in prior.from_normal(each).items()}
+            values = self._log_density(self.model.given_noisy_light(hyper, lenses), lenses)
+            slopes = torch.autograd.grad(values.sum(), each)[0].nan_to_num(0.0, 0.0, 0.0)
+            parts.append(torch.column_stack([values.detach().cpu(), slopes]))
+        return torch.cat(parts).numpy()
+
+    def subset(self, rows: np.ndarray, weights: np.ndarray) -> "NeuralLikelihood":
+        device = self.lenses["ring"].device
+        lenses = take(self.lenses, torch.tensor(rows, device=device))
+        return replace(self, lenses=lenses | {"weight": torch.tensor(weights, device=device)})
+
+    def corrected(self, hyper: Columns, free: list[str], random: Random) -> "NeuralLikelihood":
+        """Less the network's mean gradient over mocks of this catalogue, drawn at one row.
 
         The true likelihood's is zero. The network's errors add up as N while the posterior shrinks
         as 1 / sqrt(N), and to first order this removes that bias.
         """
-        trained_on = PopulationSimulator(**self._estimator.provenance["simulator"])
-        like = self._lenses["ring"]
-        point = {name: value.to(like).detach().requires_grad_() for name, value in hyper.items()}
-        total = torch.zeros(len(point), dtype=torch.float64, device=like.device)
-        for lenses in self._parts(_REPLICAS):
-            copies = {name: values.repeat(_REPLICAS) for name, values in lenses.items()}
-            each = {name: value.detach().expand(n_rows(copies)) for name, value in point.items()}
-            mocks = replicate(self._model, each, copies, random, trained_on.min_magnification)
-            mocks = take(mocks, ~failed({"ring": mocks["ring"]}))
-            log_density = self._log_lensing(*self._pairs(point, mocks)).sum() / _REPLICAS
-            total += torch.cat(torch.autograd.grad(log_density, list(point.values())))
-        self._tilt = dict(zip(point, total, strict=True))
+        limit = PopulationSimulator(**self.estimator.provenance["simulator"]).min_magnification
+        replicas = int(np.clip(_REPLICATED_LENSES // len(self), _LEAST_REPLICAS, _MOST_REPLICAS))
+        like = self.lenses["ring"]
+        total = like.new_zeros(len(free), dtype=torch.float64)
+        for lenses in self._parts(replicas):
+            copies = {name: values.repeat(replicas) for name, values in lenses.items()}
+            each = {name: value.to(like).repeat(n_rows(copies)) for name, value in hyper.items()}
+            mocks = replicate(self.model, each, copies, random, limit)
+            varied = [each[name].requires_grad_() for name in free]
+            values = self._log_lensing(self.model.given_noisy_light(each, mocks), mocks)[0]
+            slopes = torch.autograd.grad(values.sum(), varied, materialize_grads=True)
+            lensed = torch.stack(slopes)[:, mocks["ring"].isfinite()]
+            total += lensed.nan_to_num(0.0, 0.0, 0.0).double().sum(1) / replicas
+        return replace(self, tilt=dict(zip(free, total, strict=True)))
 
-    def outside_training(self, hyper: Columns) -> dict[int, str]:
-        """Lenses that are beyond the range trained on for most of these rows, and in what way."""
-        found, start = dict[int, str](), 0
-        for lenses in self._parts(n_rows(hyper)):
-            columns = features(self._model, *self._pairs(hyper, lenses))
-            for name, description in reversed(DESCRIPTIONS.items()):
-                low, high = self._estimator.ranges[name]
+    def surprise(self, hyper: Columns) -> Tensor:
+        """For each lens, about how many sigma its lensing lies from what one row predicts."""
+        values = [self._log_lensing(seen, lenses)[1] for seen, lenses in self.pairs(hyper)]
+        return (-2 * torch.cat(values).nan_to_num(_NO_LENS)).clamp(min=0).sqrt()
+
+    def outside_training(self, hyper: Columns) -> dict[str, Tensor]:
+        """For each quantity, the share of these rows at which each lens is beyond its range."""
+        known = self.estimator.contexts["ring"]
+        shares: dict[str, list[Tensor]] = {name: [] for name in known}
+        for seen, lenses in self.pairs(hyper):
+            columns = features(self.model, seen, lenses)
+            for name in known:
+                low, high = self.estimator.ranges[name]
                 margin = 0.05 * (high - low) + 1e-3
                 inside = (columns[name] > low - margin) & (columns[name] < high + margin)
-                outside = inside.view(n_rows(hyper), -1).float().mean(0) < 0.5
-                found |= dict.fromkeys((start + outside.nonzero()[:, 0]).tolist(), description)
-            start += n_rows(lenses)
-        return dict(sorted(found.items()))
+                shares[name].append(1 - inside.view(n_rows(hyper), -1).float().mean(0))
+        return {(DESCRIPTIONS | BEYOND_THE_GRID)[k]: torch.cat(v) for k, v in shares.items()}
+
+    def pairs(self, hyper: Columns) -> Iterator[tuple[Columns, Columns]]:
+        """In parts: the population as seen, and the lens, for each row of hyper with each lens."""
+        hyper = {name: values.to(self.lenses["ring"])[:, None] for name, values in hyper.items()}
+        for lenses in self._parts(n_rows(hyper)):
+            shape, seen = (
+                (n_rows(hyper), n_rows(lenses)),
+                self.model.given_noisy_light(hyper, lenses),
+            )
+            yield (
+                {name: values.expand(shape).flatten() for name, values in seen.items()},
+                {name: values.expand(shape).flatten() for name, values in lenses.items()},
+            )
+
+    def measured(self, seen: Columns, lenses: Columns) -> tuple[Columns, Tensor, Tensor]:
+        """The features, and which lenses' images and ratios count."""
+        has_images = lenses["asymmetry"].isfinite() & (self.lensing != "einstein-radius")
+        # Gaps are filled first, because a NaN that is masked later still spoils the gradient.
+        filled = {name: values.nan_to_num(0.5) for name, values in lenses.items()}
+        return features(self.model, seen, filled), has_images, lenses["ratio"].isfinite()
 
     def _parts(self, copies: int) -> Iterator[Columns]:
-        return split(self._lenses, max(1, batch_rows(self._lenses["ring"].device) // (2 * copies)))
+        return split(self.lenses, max(1, batch_rows(self.lenses["ring"].device) // (2 * copies)))
 
-    def _pairs(self, hyper: Columns, lenses: Columns) -> tuple[Columns, Columns]:
-        """The population as seen, and the lens, for every pair of a row of hyper and a lens."""
-        hyper = {name: values.to(lenses["ring"])[:, None] for name, values in hyper.items()}
-        shape = n_rows(hyper), n_rows(lenses)
-        seen = self._model.given_light(hyper, lenses)
-        return (
-            {name: values.expand(shape).flatten() for name, values in seen.items()},
-            {name: values.expand(shape).flatten() for name, values in lenses.items()},
-        )
+    def _log_density(self, seen: Columns, lenses: Columns) -> Tensor:
+        return seen["log_light"] + self._log_lensing(seen, lenses)[0].nan_to_num(_NO_LENS)
 
-    def _log_lensing(self, seen: Columns, lenses: Columns) -> Tensor:
-        """The log density of what was measured of the images, up to a constant for each lens."""
-        has_images = lenses["asymmetry"].isfinite() & (self._lensing != "einstein-radius")
+    def _log_lensing(self, seen: Columns, lenses: Columns) -> tuple[Tensor, Tensor]:
+        """The log density of the lensing, up to a constant for each lens; and of its targets."""
+        columns, has_images, has_ratio = self.measured(seen, lenses)
         used = {
-            "asymmetry": has_images & (self._lensing == "positions"),
+            "asymmetry": has_images & (self.lensing == "positions"),
             "separation": has_images,
             "ring": ~has_images,
-            "ratio": lenses["ratio"].isfinite(),
+            "ratio": has_ratio,
         }
-        # Gaps are filled first, because a NaN that is masked later still spoils the gradient.
-        lenses = {name: values.nan_to_num(0.5) for name, values in lenses.items()}
-        columns = features(self._model, seen, lenses)
-        total = -columns["log_spread"]  # the Jacobian of the separation or the ring
+        targets = torch.zeros_like(columns["ring"])
         for target, rows in used.items():
             if rows.any():
-                total = total + self._estimator.log_prob(target, columns).where(rows, 0.0)
-        return total
+                targets = targets + self.estimator.log_prob(target, columns).where(rows, 0.0)
+        return targets - columns["log_spread"], targets  # the separation's or the ring's Jacobian
 
 
-def fit_neural(
-    estimator: ColumnEstimator,
-    names: list[str],
-    nodes: Nodes,
-    prior: Prior,
-    sampling: Sampling,
-    random: Random,
-) -> Posterior:
-    """The posterior; or a refusal, where it would rest on extrapolation."""
-    likelihood = NeuralLikelihood(
-        estimator.to(random.device), nodes.lenses, nodes.model, nodes.lensing
-    )
-    log("Finding the mode")
-    approximation = laplace(likelihood, prior)
-    likelihood.correct(prior.from_normal(torch.from_numpy(approximation.mean[None])), random)
-    approximation = laplace(likelihood, prior, approximation)
-    near_mode = prior.from_normal(approximation.draw(random, _RANGE_DRAWS))
-    if outside := likelihood.outside_training(near_mode):
-        lenses = some_of([f"{names[row]} ({what})" for row, what in outside.items()])
-        raise InputError(
-            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the range "
-            f"that the estimator was trained on: {lenses}. "
-            "Use --method exact, or train an estimator that covers them."
-        )
-    tails = upper_tails(likelihood, prior, approximation, HALO_SCATTERS)
-    return sample(likelihood, prior, approximation, sampling, random, tails)
-
-
-def check_estimator(estimator: ColumnEstimator, model: Model, lensing: Lensing) -> None:
+def check_estimator(
+    estimator: ColumnEstimator, model: Model, hyper: Mapping[str, Variable], lensing: Lensing
+) -> None:
     """Refuses an estimator that was trained for another model."""
     if lensing == "positions-unbounded":
         raise InputError(
             "Sources with no bound cannot be simulated: positions-unbounded needs --method exact."
         )
-    if estimator.contexts != CONTEXTS:
+    if not set(CONTEXTS) <= set(estimator.contexts):
         raise InputError(
             "The estimator is not a population likelihood. Make one with sbi-lens train."
         )
     trained_on = PopulationSimulator(**estimator.provenance["simulator"])
+    known = beyond_the_grid(trained_on.model, trained_on.hyper)
+    if unknown := [name for name in beyond_the_grid(model, hyper) if name not in known]:
+        raise InputError(
+            f"The estimator was trained without {' and '.join(unknown)}. Run sbi-lens train with "
+            "the fit's config, and give the result as --estimator."
+        )
     pairs = {
         name: (getattr(trained_on.model, name), getattr(model, name))
         for name in ("scale_radius", "slope_range")

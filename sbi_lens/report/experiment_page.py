@@ -14,7 +14,11 @@ _METRICS = ["Lenses", "Mean bias", "Mean error", "Median error", "χ²"]
 
 
 def experiment_page(
-    title: str, fits: dict[str, LensResult], truth: float, warnings: list[str]
+    title: str,
+    fits: dict[str, LensResult],
+    truth: float,
+    warnings: list[str],
+    calibration: list[str],
 ) -> str:
     """`fits` are under their labels."""
     n_lenses = next(iter(fits.values())).summary["n_lenses"]
@@ -57,6 +61,7 @@ def experiment_page(
         Section(
             "Doubles and quads", [Table("By number of images.", ["Fit", "Kind", *_METRICS], groups)]
         ),
+        Section("Calibration", [*calibration]),
         Section(
             "Single lenses",
             [

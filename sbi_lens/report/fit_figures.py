@@ -21,6 +21,8 @@ SYMBOLS = {
     "xi_gamma": r"$\xi_\gamma$",
     "sigma_gamma": r"$\sigma_\gamma$",
     "log_alpha_sps": r"$\log\,\alpha_{\rm sps}$",
+    "sigma_alpha": r"$\sigma_\alpha$",
+    "log_rs_ratio": r"$\Delta\log r_s$",
 }
 _CHECK_LABELS = {
     "mean": r"mean $\theta_{\rm E}$ (arcsec)",

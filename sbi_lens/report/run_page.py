@@ -32,7 +32,7 @@ class Experiment:
         return [f"{fit.label}: {warning}" for fit in self.fits.values() for warning in fit.warnings]
 
 
-def run_page(experiment: Experiment) -> str:
+def run_page(experiment: Experiment, calibration: list[str]) -> str:
     fits = list(experiment.fits.values())
     halo = "contracted" if experiment.simulator.contraction else "gNFW"
     lead = [
@@ -56,6 +56,7 @@ def run_page(experiment: Experiment) -> str:
         *(_model_section(experiment, main, model) for model in experiment.truths),
         _lensing_section(experiment, fits),
         checks_section(checked, checked, _compare("Fig. 10")),
+        Section("Calibration", [*calibration]),
         _survey_section(experiment),
     ]
     return render(experiment.title, lead, experiment.warnings, sections, CREDIT)

@@ -14,6 +14,8 @@ _MEANINGS = {
     "xi_gamma": "Its trend with log size",
     "sigma_gamma": "Its intrinsic scatter",
     "log_alpha_sps": "Log of true over measured stellar mass",
+    "sigma_alpha": "Its scatter from lens to lens (dex)",
+    "log_rs_ratio": "Log of the haloes' scale radius over the model's",
     "mu_mstar": "Mean log stellar mass (M☉), before that correction",
     "sigma_mstar": "Its intrinsic scatter (dex)",
     "mu_reff": "Mean log half-light radius (kpc), at the pivot",

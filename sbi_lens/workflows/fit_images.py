@@ -1,6 +1,5 @@
 """An image catalogue or store to a model, a verdict and a distance for each lens, and H0."""
 
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit_settings import Method
 from sbi_lens.report.lens_page import lens_page
 from sbi_lens.workflows.config import ConfigLike, validate
-from sbi_lens.workflows.estimators import estimator_path
+from sbi_lens.workflows.estimators import checksum, estimator_path
 from sbi_lens.workflows.image_catalogue import read_image_catalogue
 from sbi_lens.workflows.image_config import ImageFitOptions
 from sbi_lens.workflows.joint import image_settings, joint_result
@@ -63,7 +62,7 @@ def fit_images(
         )
     record: dict[str, Any] = {
         "method": method,
-        "estimator_crc32": zlib.crc32(job.estimator.read_bytes()),
+        "estimator_crc32": checksum(job.estimator),
     }
     record |= settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"})
     rows = catalogue.rows()

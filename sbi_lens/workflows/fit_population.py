@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,20 +11,18 @@ from sbi_lens.engine.formats import header
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.population.cautions import cautions, lensing_cautions
-from sbi_lens.population.fit import LEFT_OUT, Method, fit_lenses
+from sbi_lens.population.checks import predictive_checks
+from sbi_lens.population.fit import LEFT_OUT, Method, PopulationFitter
 from sbi_lens.population.lenses import physical
-from sbi_lens.population.model import Lensing, Model, ModelName
+from sbi_lens.population.model import Lensing, Model, ModelName, beyond_the_grid
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.fit_page import fit_page
 from sbi_lens.workflows.catalogue import Catalogue, read_catalogue
 from sbi_lens.workflows.config import ConfigLike, load_as, validate
-from sbi_lens.workflows.estimators import estimator_path
+from sbi_lens.workflows.estimators import estimator_path, load_estimator
 from sbi_lens.workflows.population_config import Config, FitOptions
 from sbi_lens.workflows.results import check_destination, save_result, versions
 from sbi_lens.workflows.tables import TableLike
-
-if TYPE_CHECKING:
-    from sbi_lens.engine.column_estimator import ColumnEstimator
 
 
 def fit_population(
@@ -56,17 +53,15 @@ def fit_population(
         "ignore_magnification": ignore_magnification,
     }
     options: FitOptions = validate(FitOptions, asked, "options")
-    if estimator is not None and method != "neural":
-        raise InputError(
-            "--estimator is only used with --method neural. Add that, or leave it out."
-        )
     prior = settings.prior.for_model(model)
-    if not prior.free:
-        raise InputError("The config fixes every parameter, which leaves nothing to fit.")
     catalogue = read_catalogue(source, columns, settings.model)
     lensing = _choose_lensing(catalogue, settings.model, lensing)
     check_destination(folder, overwrite, source)
-    network = _load_estimator(estimator, settings.model, lensing) if method == "neural" else None
+    network = None
+    if method == "neural":
+        network = load_estimator(estimator_path(estimator, "catalogues"), "catalogues", target)
+    fitter = PopulationFitter(settings.model, lensing, prior, settings.sampling, network)
+    check_fitter(fitter, estimator)
 
     given, names = catalogue.columns(target), catalogue.names
     if ignore_magnification:
@@ -75,11 +70,14 @@ def fit_population(
     random = Random(settings.seed, "fit", device=target)
     # A fit is many short operations: a second thread doubles its CPU time and gains little.
     with torch_threads(1 if workers is None else workers):
-        fit = fit_lenses(
-            names, lenses, settings.model, lensing, prior, settings.sampling, network, random
+        fit = fitter(names, lenses, random)
+        checks = predictive_checks(
+            fit.fitted, settings.model, lensing, prior, fit.posterior, random
         )
 
-    warnings = cautions(fit, names, prior) + lensing_cautions(lenses, lensing) + catalogue.warnings
+    warnings = (
+        cautions(fit, checks, names, prior) + lensing_cautions(lenses, lensing) + catalogue.warnings
+    )
     if "radial_mag_ratio" in given:
         unused = (
             (given["radial_mag_ratio"].isfinite() & lenses["ratio"].isnan())
@@ -104,7 +102,7 @@ def fit_population(
                 "share_above": check.share_above,
                 "passed": check.passed,
             }
-            for name, check in fit.checks.items()
+            for name, check in checks.items()
         },
         "settings": {
             "input": catalogue.origin,
@@ -119,7 +117,7 @@ def fit_population(
     table = pd.DataFrame(
         {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
     )
-    result = PopulationResult(folder, summary, fit.posterior, table, fit.checks)
+    result = PopulationResult(folder, summary, fit.posterior, table, checks)
     save_result(result, fit_page(result, catalogue.table))
     return result
 
@@ -130,16 +128,22 @@ def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -
     lacks_images = table.get("theta_1", np.nan * table["z_lens"]).isna() & ("theta_e" in table)
     if asked is None and lacks_images.all():
         return "einstein-radius"
-    if asked is None:
-        selection_known = model.min_magnification is not None
-        return "positions" if selection_known and not lacks_images.any() else "half-separation"
-    if asked.startswith("positions") and lacks_images.any():
+    if asked is None and lacks_images.any():
+        return "half-separation"
+    if asked and asked.startswith("positions") and lacks_images.any():
         row = int(lacks_images.argmax())
         raise InputError(
             f"{catalogue.origin}, row {row + 1} ({catalogue.names[row]}), column theta_1: "
             f"--lensing {asked} needs both images of every lens. "
             "Use --lensing half-separation or einstein-radius."
         )
+    return lensing_for_images(model, asked)
+
+
+def lensing_for_images(model: Model, asked: Lensing | None) -> Lensing:
+    """Where no lens lacks what is asked for."""
+    if asked is None:
+        return "half-separation" if model.min_magnification is None else "positions"
     if asked == "positions" and model.min_magnification is None:
         raise InputError(
             "--lensing positions needs the survey's selection. Give a --config that sets "
@@ -148,10 +152,20 @@ def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -
     return asked
 
 
-def _load_estimator(path: str | Path | None, model: Model, lensing: Lensing) -> "ColumnEstimator":
-    from sbi_lens.engine.column_estimator import ColumnEstimator
-    from sbi_lens.population.neural import check_estimator
+def check_fitter(fitter: PopulationFitter, estimator: str | Path | None) -> None:
+    """Refuses, before any work, a method that cannot fit this model."""
+    if not fitter.prior.free:
+        raise InputError("The config fixes every parameter, which leaves nothing to fit.")
+    if fitter.estimator:
+        from sbi_lens.population.neural import check_estimator
 
-    estimator = ColumnEstimator.load(estimator_path(path, "population"))
-    check_estimator(estimator, model, lensing)
-    return estimator
+        check_estimator(fitter.estimator, fitter.model, fitter.prior.variables, fitter.lensing)
+    elif estimator is not None:
+        raise InputError(
+            "--estimator is only used with --method neural. Add that, or leave it out."
+        )
+    elif beyond := beyond_the_grid(fitter.model, fitter.prior.variables):
+        raise InputError(
+            f"The exact likelihood cannot fit a model with {' and '.join(beyond)}. Use --method "
+            "neural, with an estimator trained on this config."
+        )

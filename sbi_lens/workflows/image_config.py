@@ -15,6 +15,7 @@ from sbi_lens.imaging.instrument import Instrument
 from sbi_lens.imaging.mocks import ImageSimulator, Universe
 from sbi_lens.imaging.psf import hst_like
 from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.workflows.calibration_config import Calibration
 
 # The other defaults are priors for a fit: far too wide to draw mocks from.
 _FIT_FOR_MOCKS = {"light", "quasar", "flux_scatter"}
@@ -71,6 +72,7 @@ class ImageConfig(Settings):
     instrument: Instrument = Instrument()
     survey: ImageSurvey = ImageSurvey()
     training: ImageTraining | None = None
+    calibration: Calibration | None = Field(None, exclude_if=lambda value: value is None)
     fits: tuple[ImageFitOptions, ...] = Field((ImageFitOptions(),), min_length=1)
 
     @model_validator(mode="after")

@@ -16,6 +16,7 @@ from sbi_lens.errors import InputError, some_of
 from sbi_lens.workflows import catalogue, distance_tables, image_catalogue
 from sbi_lens.workflows.column_names import column_key
 from sbi_lens.workflows.config import ConfigLike, load_as, load_config
+from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import RUN_RECORD, SUMMARY, load_result
 from sbi_lens.workflows.schema import MAX_LENSES, Schema
@@ -78,12 +79,10 @@ def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
 
 
 def _describe_estimator(path: Path) -> Info:
-    from sbi_lens.engine.column_estimator import ColumnEstimator
     from sbi_lens.engine.estimator import data_read_by
-    from sbi_lens.imaging.network import ImageEstimator
 
-    reads = data_read_by(read_tensors(path, "estimator")[0])
-    estimator = ImageEstimator.load(path) if reads == "images" else ColumnEstimator.load(path)
+    reads: Any = data_read_by(read_tensors(path, "estimator")[0])
+    estimator = load_estimator(path, reads, CPU)
     return _as_json(f"{path}: an estimator for {reads}", estimator.design | estimator.provenance)
 
 
@@ -109,6 +108,13 @@ def _describe_folder(path: Path) -> Info:
         check_header(record, "run", path)
         state = "a finished" if (path / SUMMARY).exists() else "an unfinished"
         return _as_json(f"{path}: {state} run", record)
+    if (path / SUMMARY).exists() and (summary := read_json(path / SUMMARY)).get(
+        "kind"
+    ) == "calibration":
+        from sbi_lens.workflows.calibrate import CalibrationResult
+
+        check_header(summary, "calibration", path)
+        return Info(str(CalibrationResult(path, summary)), summary)
     if (path / SUMMARY).exists():
         result = load_result(path)
         return Info(str(result), result.summary)

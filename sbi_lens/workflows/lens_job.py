@@ -4,7 +4,6 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from sbi_lens.imaging.network import ImageEstimator
 from sbi_lens.imaging.scene import turned
 from sbi_lens.imaging.verdict import OK
 from sbi_lens.workflows.cutouts import Observation, open_cutout
+from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.fits_files import split_extension
 from sbi_lens.workflows.image_catalogue import FILES
 from sbi_lens.workflows.image_config import ImageConfig
@@ -46,11 +46,6 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
-@lru_cache(maxsize=1)
-def _estimator(path: Path, _version: object, device: torch.device) -> ImageEstimator:
-    return ImageEstimator.load(path).to(device)
-
-
 @dataclass(frozen=True)
 class LensJob:
     settings: ImageConfig
@@ -60,7 +55,7 @@ class LensJob:
     device: torch.device
 
     def network(self) -> ImageEstimator:
-        return _estimator(self.estimator, _stamp(self.estimator), self.device)
+        return load_estimator(self.estimator, "images", self.device)
 
     def __call__(self, row: Mapping[str, Any]) -> Receipt:
         """Whatever goes wrong with a lens becomes its status, and stops no other."""
@@ -96,14 +91,7 @@ def _describe(fit: LensFit, seen: Observation, row: Mapping[str, Any]) -> tuple[
         lower, values[name], upper = np.percentile(draws[name], PERCENTILES).tolist()
         values[f"{name}_err"] = (upper - lower) / 2
     if fit.status == OK and "ddt_model" in draws:
-        distance = Distance.from_draws(
-            row["z_lens"],
-            row["z_source"],
-            draws["ddt_model"].numpy(),
-            draws["ddt_model_err"].numpy(),
-            row["kappa_ext"],
-            row["kappa_ext_err"],
-        )
+        distance = Distance.of_lens(row, draws)
         arrays["distance.log_likelihood"] = torch.from_numpy(distance.log_likelihood).float()
     receipt: Receipt = {
         "status": fit.status,

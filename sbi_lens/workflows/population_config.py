@@ -19,6 +19,7 @@ from sbi_lens.population.model import (
     Model,
     ModelName,
 )
+from sbi_lens.workflows.calibration_config import Calibration
 
 # Section 3 and the "Truth" column of Table 2 in Sonnenfeld & Cautun 2021.
 _PAPER_POPULATION = {
@@ -56,7 +57,9 @@ class Survey(_Mocks):
         HyperPrior.model_validate(self.truth)
         if self.halo == "gnfw" and self.contraction != Contraction():
             raise ValueError('[survey.contraction] needs halo = "contracted"')
-        if self.halo == "contracted" and (unused := set(self.truth) - {*LIGHT, "log_alpha_sps"}):
+        if self.halo == "contracted" and (
+            unused := set(self.truth) - {*LIGHT, "log_alpha_sps", "sigma_alpha"}
+        ):
             raise ValueError(
                 f"{min(unused)} has no effect on contracted haloes: see [survey.contraction]"
             )
@@ -100,6 +103,7 @@ class Config(Settings):
     sampling: Sampling = Sampling()
     survey: Survey = Survey()
     training: Training | None = None
+    calibration: Calibration | None = Field(None, exclude_if=lambda value: value is None)
     fits: tuple[FitOptions, ...] = Field((FitOptions(),), min_length=1)
 
     def section(self, purpose: Purpose) -> Survey | Training:

@@ -9,12 +9,14 @@ from sbi_lens.engine.files import check_writable, read_json, write_json, write_t
 from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.progress import log
 from sbi_lens.errors import InputError
+from sbi_lens.report.calibration_page import findings
 from sbi_lens.workflows.image_config import ImageConfig
 from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, versions
 from sbi_lens.workflows.simulate import simulate
 
 SURVEY, CATALOGUE, FITS, DEPTHS = "survey.zarr", "catalogue.csv", "fits", "depths"
+_CALIBRATION = "calibration"
 _TRAINING, _ESTIMATOR = "training.zarr", "estimator.safetensors"
 _OWN = (
     SURVEY,
@@ -24,6 +26,7 @@ _OWN = (
     _ESTIMATOR,
     f"{_ESTIMATOR}.checkpoint",
     FITS,
+    _CALIBRATION,
     REPORT,
     SUMMARY,
 )
@@ -81,6 +84,20 @@ class RunFolder:
             store = simulate(settings, out=self.path / _TRAINING, purpose="training", **options)
             log(str(train(settings, store.path, out=path, **options)))
         return path if settings.training else None
+
+    def calibrated(self, settings: Config | ImageConfig, estimator: Path | None) -> list[str]:
+        """The findings of a calibration of the first fit, if the config asks for one."""
+        if not settings.calibration:
+            return []
+        from sbi_lens.workflows.calibrate import calibrate
+
+        log(f"Calibrating on {settings.calibration.surveys:,} surveys")
+        estimator = None if settings.fits[0].method == "exact" else estimator
+        out = self.path / _CALIBRATION
+        result = calibrate(
+            settings, out=out, estimator=estimator, workers=self.workers, device=self.device
+        )
+        return [*findings(result.summary), f"Its report is {_CALIBRATION}/{REPORT}."]
 
     def finish(self, report: str, summary: dict[str, Any]) -> None:
         write_text(self.path / REPORT, report)

@@ -50,5 +50,8 @@ def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
         "metrics": {name: fit.summary.get("metrics") for name, fit in fits.items()},
         "warnings": warnings,
     }
-    folder.finish(experiment_page(settings.title, labelled, truth, warnings), summary)
-    return RunResult(folder.path, fits, [f"{label}\n{fit}" for label, fit in labelled.items()])
+    calibration = folder.calibrated(settings, estimator)
+    folder.finish(experiment_page(settings.title, labelled, truth, warnings, calibration), summary)
+    return RunResult(
+        folder.path, fits, [f"{label}\n{fit}" for label, fit in labelled.items()] + calibration
+    )

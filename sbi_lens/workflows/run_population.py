@@ -51,9 +51,10 @@ def run_population(settings: Config, folder: RunFolder) -> RunResult:
         "neural_shifts": shifts,
         "warnings": experiment.warnings,
     }
-    folder.finish(run_page(experiment), summary)
+    calibration = folder.calibrated(settings, estimator)
+    folder.finish(run_page(experiment, calibration), summary)
     findings = [str(fit) for fit in fits.values()]
     for label, found in shifts.items():
         rows = [f"  {name:<15}{values['shift']:+6.2f}" for name, values in found.items()]
         findings.append("\n".join([f"Shift from the exact fit, in sigma ({label})", *rows]))
-    return RunResult(folder.path, fits, findings)
+    return RunResult(folder.path, fits, findings + calibration)

@@ -108,7 +108,7 @@ def _network_for(
             partial(network.training_examples, simulator),
         )
     return (
-        partial(ColumnEstimator, features.CONTEXTS, architecture),
+        partial(ColumnEstimator, features.contexts_for(simulator), architecture),
         partial(features.training_examples, simulator),
     )
 

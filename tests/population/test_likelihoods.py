@@ -20,7 +20,7 @@ from sbi_lens.population.nodes import Nodes
 from sbi_lens.workflows.catalogue import read_catalogue
 from sbi_lens.workflows.population_config import Config
 
-NAMES = list(HyperPrior.model_fields)
+NAMES = list(HyperPrior().model_dump())
 LIGHT = (11.4, 0.3, 1.0, 0.8, 0.15)
 POINTS = {
     "point_a": (11.05, 0.57, -0.13, 0.065, 1.46, -0.25, -0.3, 0.055, 0.1, *LIGHT),
@@ -29,7 +29,8 @@ POINTS = {
 
 
 def rows(values):
-    return dict(zip(NAMES, torch.tensor(np.atleast_2d(values)).T, strict=True))
+    named = dict(zip(NAMES, torch.tensor(np.atleast_2d(values)).T, strict=True))
+    return Prior({"sigma_alpha": 0.0, "log_rs_ratio": 0.0}).complete(named)
 
 
 def per_lens(lenses, model, lensing, hyper, refinement=0):
@@ -39,7 +40,7 @@ def per_lens(lenses, model, lensing, hyper, refinement=0):
 
 def score_pulls(lenses, simulator, lensing):
     """The mean gradient at the truth, over its error, for each hyper-parameter."""
-    truth, steps = np.array([value for _, value in simulator.hyper]), 0.002 * np.eye(len(NAMES))
+    truth, steps = np.array(list(simulator.hyper.model_dump().values())), 0.002 * np.eye(len(NAMES))
     values = per_lens(
         lenses, simulator.model, lensing, rows(np.vstack([truth + steps, truth - steps]))
     )
@@ -130,7 +131,10 @@ def test_lenses_do_not_affect_each_other(quick, survey):
 
 
 def test_lens_posteriors_cover_the_truth(quick, survey):
-    mocks, truth = survey(2000), [value for _, value in quick.simulator("survey").hyper]
+    mocks, truth = (
+        survey(2000),
+        list(quick.simulator("survey").hyper.model_dump().values()),
+    )
     found = lens_posteriors(
         Scout(Nodes(physical(mocks, quick.model), quick.model, "positions")), rows(truth)
     )

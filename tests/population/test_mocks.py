@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sbi_lens.engine.priors import Prior
+from sbi_lens.engine.random import Random
 from sbi_lens.engine.simulator import failed, simulate_rows
+from sbi_lens.population.lenses import physical
+from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import Slopes
 from sbi_lens.population.truth import fit_gnfw, true_galaxies, true_hyper
 from sbi_lens.workflows.population_config import Config
@@ -99,3 +102,22 @@ def test_gnfw_fits_give_the_published_slopes_and_true_values(reference, paper):
     for model, published in ("extended", table_2), ("base", table_1):
         truth = true_hyper(simulator, galaxies | fits, model)
         assert {name: truth[name] for name in published} == pytest.approx(published, abs=0.01)
+
+
+def test_the_population_as_seen_matches_mocks_with_noisy_sizes_and_scattered_masses():
+    truth = {"sigma_alpha": 0.12, "xi_dm": -0.8, "sigma_dm": 0.03, "log_rs_ratio": -0.3}
+    config = Config(model={"log_r_eff_err": 0.12, "theta_err": 0.02}, survey={"truth": truth})
+    simulator, model = config.simulator("survey"), config.model
+    mocks = simulate_rows(simulator, 0, 0, 30_000)
+    lenses = physical(mocks, model)
+    hyper = Prior(dict(simulator.hyper)).complete({"ring": lenses["ring"]})
+    seen = model.given_noisy_light(hyper, lenses)
+    excess = mocks["true_log_mstar"] - seen["mu_mstar"]
+    halo = mocks["true_log_mdm5"] - seen["mu_dm"] - seen["trend_dm"] * excess
+    pulls = torch.stack([excess / seen["sigma_mstar"], halo / seen["sigma_dm"]])
+    torch.testing.assert_close(pulls @ pulls.T / 30_000, torch.eye(2), rtol=0, atol=0.03)
+    assert seen["light_chi2"].mean().item() == pytest.approx(2, abs=0.05)
+
+    again = replicate(model, hyper, lenses, Random(1, "test"), 1.0)
+    for name in ("half_separation", "asymmetry", "ratio"):
+        assert stats.ks_2samp(again[name], lenses[name], nan_policy="omit").pvalue > 0.001

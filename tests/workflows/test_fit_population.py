@@ -7,7 +7,7 @@ import xarray as xr
 
 from sbi_lens import Config, InputError, fit_population, info, load_result, simulate
 from sbi_lens.population.result import neural_shifts
-from sbi_lens.workflows.catalogue import COLUMNS
+from sbi_lens.workflows.catalogue import SCHEMA
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,11 @@ def table(survey):
     def table(n):
         mocks = survey(n)
         return pd.DataFrame(
-            {name: values.double().numpy() for name, values in mocks.items() if name in COLUMNS}
+            {
+                name: values.double().numpy()
+                for name, values in mocks.items()
+                if name in SCHEMA.columns
+            }
         )
 
     return table
@@ -141,6 +145,18 @@ def test_the_built_in_network_agrees_with_the_exact_fit(table, quick, tmp_path, 
     (shifts,) = neural_shifts(fits).values()
     assert max(abs(values["shift"]) for values in shifts.values()) < 0.7
     assert all(0.7 < values["width_ratio"] < 1.4 for values in shifts.values())
+    exact, neural = (fit.lenses for fit in fits)
+    for name in ("log_mstar_true", "log_mdm5", "gamma_dm"):
+        pulls = (neural[name] - exact[name]) / exact[f"{name}_err"]
+        assert pulls.std() < 0.25  # the two populations differ a little too
+
+
+def test_the_network_leaves_out_an_impossible_lens(table, quick, tmp_path):
+    lenses = table(200)
+    lenses.loc[7, "radial_mag_ratio"] = 6.0
+    result = fit_population(lenses, out=tmp_path, config=quick, method="neural", model="base")
+    assert result.lenses["status"][7].startswith("left out: its radial magnification ratio")
+    assert result.summary["n_lenses_fitted"] == 199
 
 
 def test_the_network_refuses_to_extrapolate(table, quick, tmp_path):

@@ -1,0 +1,98 @@
+"""Samples the neural likelihood, and reads each lens's posterior off the network."""
+
+import torch
+from torch import Tensor
+from torch.special import ndtr
+
+from sbi_lens.engine.columns import Columns, concatenate, n_rows
+from sbi_lens.engine.coreset import climb, sample_through_coreset
+from sbi_lens.engine.laplace import Gaussian
+from sbi_lens.engine.mcmc import Sampling
+from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.priors import Prior
+from sbi_lens.engine.random import Random
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.population.features import OWN, as_measured, own_scales
+from sbi_lens.population.individual import describe
+from sbi_lens.population.model import HALO_SCATTERS
+from sbi_lens.population.neural import NeuralLikelihood
+
+_RANGE_DRAWS = 16
+_MOST_OUTSIDE = 0.1  # of the pairs of a lens and a posterior draw
+
+
+def fit_neural(
+    likelihood: NeuralLikelihood,
+    mode: Gaussian,
+    names: list[str],
+    prior: Prior,
+    sampling: Sampling,
+    random: Random,
+) -> Posterior:
+    """The posterior; or a refusal, where it would rest on extrapolation."""
+    _check_range(likelihood, prior.from_normal(mode.draw(random, _RANGE_DRAWS, 0.3)), names)
+    best = prior.from_normal(torch.from_numpy(mode.mean[None]))
+    likelihood = likelihood.corrected(best, list(prior.free), random)
+    mode = climb(likelihood, prior, mode)
+    posterior = sample_through_coreset(likelihood, prior, mode, HALO_SCATTERS, sampling, random)
+    _check_range(likelihood, prior.complete(posterior.thinned(_RANGE_DRAWS)), names)
+    return posterior
+
+
+def _check_range(likelihood: NeuralLikelihood, hyper: Columns, names: list[str]) -> None:
+    shares, remedy = likelihood.outside_training(hyper), "train an estimator that covers them"
+    outside = {
+        row: what
+        for what in reversed(shares)
+        for row in (shares[what] > 0.5).nonzero()[:, 0].tolist()
+    }
+    if outside:
+        lenses = some_of([f"{names[row]} ({what})" for row, what in sorted(outside.items())])
+        raise InputError(
+            f"At the best fit, {len(outside):,} of {len(names):,} lenses lie outside the range "
+            f"that the estimator was trained on: {lenses}. Use --method exact, or {remedy}."
+        )
+    if wide := [f"{k} ({v.mean():.0%})" for k, v in shares.items() if v.mean() > _MOST_OUTSIDE]:
+        raise InputError(
+            f"Parts of the posterior lie outside the range that the estimator was trained on: "
+            f"{', '.join(wide)}. Use --method exact, narrow the prior, or {remedy}."
+        )
+
+
+def neural_lens_posteriors(likelihood: NeuralLikelihood, draws: Columns) -> Columns:
+    """Each lens's amortised posterior given the hyper-parameters, averaged over their draws."""
+    parts = []
+    for seen, lenses in likelihood.pairs(draws):
+        columns, has_images, has_ratio = likelihood.measured(seen, lenses)
+        columns |= as_measured(columns, has_images, has_ratio)
+        found = Columns()
+        for name, (centre, unit) in own_scales(seen, columns).items():
+            log_shares, means, variances = likelihood.estimator.mixture(OWN[name], columns)
+            mixture = (
+                log_shares.exp(),
+                centre[:, None] + unit[:, None] * means,
+                unit[:, None] * variances.sqrt(),
+            )
+            truth = lenses[name].view(n_rows(draws), -1)[0] if name in lenses else None
+            found |= _describe_mixture(name, n_rows(draws), *mixture, truth)
+        parts.append(found)
+    found = concatenate(parts)
+    return found | {"gamma_dm": found["gamma_dm"].clamp(*likelihood.model.slope_range)}
+
+
+def _describe_mixture(
+    name: str, n_draws: int, shares: Tensor, means: Tensor, sigmas: Tensor, truth: Tensor | None
+) -> Columns:
+    shares, means, sigmas = (
+        part.unflatten(0, (n_draws, -1)).transpose(0, 1).flatten(1)
+        for part in (shares / n_draws, means, sigmas)
+    )
+    mean = (shares * means).sum(1)
+    spread = (shares * ((means - mean[:, None]) ** 2 + sigmas**2)).sum(1).sqrt()
+    return describe(
+        name,
+        lambda x: (shares * ndtr((x[..., None] - means) / sigmas)).sum(-1),
+        mean,
+        spread,
+        truth,
+    )

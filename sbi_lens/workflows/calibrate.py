@@ -1,0 +1,198 @@
+"""Fits many mock surveys, and tests whether the posteriors are as right as they claim."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sbi_lens.engine.blocks import Receipt, map_blocks, receipt_path
+from sbi_lens.engine.calibration import Trials
+from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
+from sbi_lens.engine.formats import header
+from sbi_lens.engine.random import Random
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.report.calibration_page import calibration_page, findings
+from sbi_lens.workflows.calibration_config import Calibration
+from sbi_lens.workflows.config import ConfigLike, load_as, load_config, validate
+from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
+from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
+from sbi_lens.workflows.image_config import ImageConfig, ImageFitOptions
+from sbi_lens.workflows.mock_surveys import ImageSurvey, PopulationSurvey
+from sbi_lens.workflows.population_config import Config, FitOptions
+from sbi_lens.workflows.results import REPORT, SUMMARY, versions
+
+_SURVEYS, _SETTINGS = "surveys", "settings.json"
+_LEAST_FITTED = 3
+
+
+@dataclass(frozen=True)
+class CalibrationResult:
+    path: Path
+    summary: dict[str, Any]  # the content of summary.json
+
+    @property
+    def passed(self) -> bool:
+        return self.summary["passed"]
+
+    def __str__(self) -> str:
+        lines = [
+            *findings(self.summary),
+            f"  {'parameter':<15}{'68%':>6}{'95%':>6}{'pull':>7}{'rank p':>8}",
+        ]
+        for group in ("survey", "lenses"):
+            for name, found in self.summary[group]["parameters"].items():
+                shares = "".join(f"{level['share']:6.0%}" for level in found["coverage"].values())
+                lines.append(
+                    f"  {name:<15}{shares}{found['mean_pull']:+7.2f}{found['rank_p']:8.3f}"
+                )
+        lines += [f"Warning: {warning}" for warning in self.summary["warnings"]]
+        return "\n".join([*lines, f"Report: {self.path / REPORT}"])
+
+
+def calibrate(
+    config: ConfigLike,
+    *,
+    out: str | Path,
+    surveys: int | None = None,
+    n_lenses: int | None = None,
+    mocks: ConfigLike = None,
+    estimator: str | Path | None = None,
+    seed: int | None = None,
+    workers: int | None = None,
+    device: str = "cpu",
+    overwrite: bool = False,
+    **fit: Any,
+) -> CalibrationResult:
+    """Each survey's truth is drawn from the config's prior, or is the [survey] of `mocks`.
+
+    The config's first fit is used, with any of its options replaced by those in `fit`, such as
+    `method`. Called again, it resumes, or adds surveys.
+    """
+    settings, folder = load_config(config, seed), Path(out)
+    sizes = dict(settings.calibration or {}) | _given(surveys=surveys, n_lenses=n_lenses)
+    size: Calibration = validate(Calibration, sizes, "options")
+    job = _job(
+        settings, mocks, size.n_lenses or settings.survey.n_lenses, estimator, device, _given(**fit)
+    )
+    record = {
+        "n_lenses": job.n_lenses,
+        "options": job.options.model_dump(),
+        "config": settings.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
+        "mocks": job.mocks
+        and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
+        "estimator_crc32": None if job.options.method == "exact" else checksum(job.estimator),
+    }
+    _claim(folder, record, overwrite)
+    workers = 0 if workers is None and job.device.type != "cpu" else workers
+    receipts = map_blocks(job, range(size.surveys), folder / _SURVEYS, workers, "Fitting surveys")
+
+    fitted = [receipt for receipt in receipts if "refused" not in receipt]
+    refusals = [f"survey {i}: {r['refused']}" for i, r in enumerate(receipts) if "refused" in r]
+    if len(fitted) < _LEAST_FITTED:
+        raise InputError(
+            f"Only {len(fitted)} surveys could be fitted.\n{some_of(refusals, 3, chr(10))}"
+        )
+    trials = {
+        "survey": _survey_trials(fitted, Random(settings.seed, "ranks")),
+        "lenses": _lens_trials(fitted),
+    }
+    found = {name: group.summary() for name, group in trials.items()}
+    summary = header("calibration") | {
+        "passed": not any(group["faults"] for group in found.values()),
+        "n_surveys": len(receipts),
+        "n_surveys_fitted": len(fitted),
+        "n_lenses": job.n_lenses,
+        **found,
+        "warnings": _warnings(fitted, refusals, job.n_lenses),
+        "settings": record,
+        "versions": versions(),
+    }
+    write_text(folder / REPORT, calibration_page(summary, trials))
+    write_json(folder / SUMMARY, summary)
+    return CalibrationResult(folder, summary)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _job(
+    settings: Config | ImageConfig,
+    mocks: ConfigLike,
+    n_lenses: int,
+    estimator: str | Path | None,
+    device: str,
+    fit: dict[str, Any],
+) -> PopulationSurvey | ImageSurvey:
+    """With all that could be refused checked before any work."""
+    target, asked = resolve_device(device), dict(settings.fits[0]) | fit
+    if isinstance(settings, ImageConfig):
+        images = None if mocks is None else load_as(ImageConfig, mocks)
+        (images or settings).simulator("survey")
+        path = estimator_path(estimator, "images")
+        load_estimator(path, "images", target)
+        options = validate(ImageFitOptions, asked | {"exposure": None}, "options")
+        return ImageSurvey(n_lenses, path, target, settings, images, options)
+    options = validate(FitOptions, asked, "options")
+    lensing = lensing_for_images(settings.model, options.lensing)
+    other = None if mocks is None else load_as(Config, mocks)
+    job = PopulationSurvey(
+        n_lenses, estimator_path(estimator, "catalogues"), target, settings, other, options, lensing
+    )
+    check_fitter(job.fitter(), estimator)
+    return job
+
+
+def _claim(folder: Path, record: dict[str, Any], overwrite: bool) -> None:
+    path = folder / _SURVEYS / _SETTINGS
+    if path.exists() and read_json(path) != record and not overwrite:
+        raise InputError(
+            f"{folder} holds a calibration with other settings. Choose another --out, or replace "
+            "it with --overwrite."
+        )
+    for name in (SUMMARY, REPORT):
+        check_writable(folder / name, overwrite or path.exists())
+    done = [int(file.stem) for file in path.parent.glob("*.json") if file.stem.isdigit()]
+    if done and not path.exists():
+        raise InputError(
+            f"{path.parent} holds files that no calibration made. Choose another --out."
+        )
+    for index in done * overwrite:
+        receipt_path(path.parent, index).unlink()
+    (folder / SUMMARY).unlink(missing_ok=True)
+    write_json(path, record)
+
+
+def _survey_trials(fitted: list[Receipt], random: Random) -> Trials:
+    truths, draws = (
+        {name: np.array([receipt[part][name] for receipt in fitted]) for name in fitted[0]["draws"]}
+        for part in ("truth", "draws")
+    )
+    return Trials.from_draws(truths, draws, random)
+
+
+def _lens_trials(fitted: list[Receipt]) -> Trials:
+    found = {
+        name: np.array([r["lenses"][name] for r in fitted], float) for name in fitted[0]["lenses"]
+    }
+    ranks, errors, sigmas = (
+        {name: values[:, i] for name, values in found.items()} for i in range(3)
+    )
+    return Trials(ranks, errors, sigmas)
+
+
+def _warnings(fitted: list[Receipt], refusals: list[str], n_lenses: int) -> list[str]:
+    stuck, flagged = (
+        sum(not r["converged"] for r in fitted),
+        sum(r["lenses_not_ok"] for r in fitted),
+    )
+    counts = {
+        f"surveys were refused by the fit, and are left out: {some_of(refusals, 2, ' ')}": len(
+            refusals
+        ),
+        "fits did not converge, and are kept in.": stuck,
+        f"of {n_lenses * len(fitted):,} lenses were not ok.": flagged,
+    }
+    return [f"{count:,} {text}" for text, count in counts.items() if count]
