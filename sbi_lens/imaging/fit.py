@@ -56,7 +56,7 @@ class LensFitter:
                 if not (starts := starting_scenes(cutout, guide, peaks)):
                     raise Unfit("no quasar images found")
                 if self.method == "neural":
-                    return self._by_network(cutout, guide, peaks, starts[0], random)
+                    return self._by_network(cutout, guide, peaks, _as_given(cutout, starts), random)
                 return self._by_pixels(cutout, starts, random)
         except Unfit as reason:
             return LensFit(
@@ -128,6 +128,12 @@ class LensFitter:
         return LensFit(
             status, take(scenes, slice(1)), take(scenes, slice(1, None)), {}, diagnostics
         )
+
+
+def _as_given(cutout: Cutout, starts: list[Columns]) -> Columns:
+    """With no pixels to judge by, the number of positions given is the best count of the images."""
+    given = int(cutout.positions.isfinite().sum())
+    return next((start for start in starts if start["image_x"].shape[1] == given), starts[0])
 
 
 def _stop_at(fault: str | None) -> None:

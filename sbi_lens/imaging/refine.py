@@ -1,7 +1,7 @@
 """From starting scenes to the best model of the pixels."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -106,14 +106,16 @@ def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tole
     coordinates = Coordinates(prior, start["image_x"].shape[1], PixelTarget.COLUMNS)
     noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
     start_point = coordinates.point_of(with_amplitudes(cutout, start, noise))
-    loose = PixelTarget(
-        cutout, coordinates, max(_FIRST_ASTROMETRY, tolerances.astrometry), None, PixelNoise(noise)
-    )
+    # A double's outer image is its minimum, even if the start has it beyond a critical curve.
+    radii = (point(start, "image")[0] - point(start, "center")).abs()
+    parities = (radii - radii.flip(0)).sign() if len(radii) == 2 else None
+    astrometry = max(_FIRST_ASTROMETRY, tolerances.astrometry)
+    loose = PixelTarget(cutout, coordinates, astrometry, None, PixelNoise(noise), parities)
     rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
     final = PixelNoise(cutout.noise)
     if not cutout.exact_psf:
         final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
-    target = replace(loose, astrometry=tolerances.astrometry, noise=final)
+    target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, final)
     return Model(target, target.mode_from(rough.mode.point, rough.mode.axes))
 
 

@@ -70,11 +70,14 @@ class PixelTarget(Target):
     COLUMNS = ("image_x", "image_y", "image_mag")
 
     noise: PixelNoise
+    parities: Tensor | None = None  # if given, an image of the other parity is led across
 
     def _data(self, scene: Columns, rays: Rays) -> Columns:
         pixels = self.noise.whiten(model_image(self.cutout, scene) - self.cutout.image)
         gain = 0.4 * math.log(10) * (scene["quasar_mag"][:, None] - scene["image_mag"])
         anomaly = gain - rays.magnification.abs().log()
+        if self.parities is not None:  # the logarithm is a wall at the critical curve
+            anomaly = self.parities * gain.exp() / rays.magnification - 1
         return {"pixels": pixels, "fluxes": anomaly / self.coordinates.prior.flux_scatter}
 
     def _log_factor(self, scene: Columns, rays: Rays) -> Tensor:
