@@ -42,10 +42,6 @@ class Model:
         shape = self.target.cutout.image.shape
         return -self.mode.residuals[: shape.numel()].reshape(shape)
 
-    @property
-    def chi2(self) -> float:
-        return float(self.pulls[self.target.cutout.good].square().mean())
-
     def misfit(self, allowed: float) -> float | None:
         """The chi2 per pixel, overall or on the ring, if it is above `allowed` beyond chance."""
         cutout, scene = self.target.cutout, self.scene
@@ -80,7 +76,8 @@ def best_model(
     """Tries starts until one fits. A model with images too many or too few is tried again."""
     tried, fitting, queue = list[Model](), list[Model](), list(starts)
     while queue and len(tried) < _MOST_TRIES:
-        model = _descend(cutout, queue.pop(0), prior, tolerances)
+        start = queue.pop(0)
+        model = _descend(cutout, start, prior, tolerances)
         tried.append(model)
         extra = missing_images(cutout, model.scene)[0]
         extra = extra[extra.isfinite()]
@@ -92,8 +89,9 @@ def best_model(
             break
         own = point(model.scene, "image")[0]
         images = own[~model.vanished] if model.vanished.any() else torch.cat([own, extra])
-        if 2 <= len(images) <= MAX_IMAGES and len(images) != len(own):
-            queue.insert(len(tried) == 3, model.scene | as_columns("image", images[None]))
+        fresh = any(start is other for other in starts)  # or retries could crowd the others out
+        if fresh and 2 <= len(images) <= MAX_IMAGES and len(images) != len(own):
+            queue.insert(0, model.scene | as_columns("image", images[None]))
     return min(fitting or tried, key=_badness)
 
 

@@ -19,7 +19,7 @@ from sbi_lens.workflows.config import ConfigLike, load_as, load_config, validate
 from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
 from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
 from sbi_lens.workflows.image_config import ImageConfig, ImageFitOptions
-from sbi_lens.workflows.mock_surveys import ImageSurvey, PopulationSurvey
+from sbi_lens.workflows.mock_surveys import ImageTrial, PopulationTrial
 from sbi_lens.workflows.population_config import Config, FitOptions
 from sbi_lens.workflows.results import REPORT, SUMMARY, versions
 
@@ -125,7 +125,7 @@ def _job(
     estimator: str | Path | None,
     device: str,
     fit: dict[str, Any],
-) -> PopulationSurvey | ImageSurvey:
+) -> PopulationTrial | ImageTrial:
     """With all that could be refused checked before any work."""
     target, asked = resolve_device(device), dict(settings.fits[0]) | fit
     if isinstance(settings, ImageConfig):
@@ -133,12 +133,12 @@ def _job(
         (images or settings).simulator("survey")
         path = estimator_path(estimator, "images")
         load_estimator(path, "images", target)
-        options = validate(ImageFitOptions, asked | {"exposure": None}, "options")
-        return ImageSurvey(n_lenses, path, target, settings, images, options)
+        options = validate(ImageFitOptions, asked, "options")
+        return ImageTrial(n_lenses, path, target, settings, images, options)
     options = validate(FitOptions, asked, "options")
     lensing = lensing_for_images(settings.model, options.lensing)
     other = None if mocks is None else load_as(Config, mocks)
-    job = PopulationSurvey(
+    job = PopulationTrial(
         n_lenses, estimator_path(estimator, "catalogues"), target, settings, other, options, lensing
     )
     check_fitter(job.fitter(), estimator)

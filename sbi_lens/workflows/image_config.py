@@ -83,6 +83,13 @@ class ImageConfig(Settings):
     def section(self, purpose: Purpose) -> ImageSurvey | ImageTraining:
         return self.survey if purpose == "survey" else self.training or ImageTraining()
 
+    def seen_as(self, options: ImageFitOptions) -> Self:
+        """A fixed exposure takes no random numbers, so every depth shows the same lenses."""
+        exposure = options.exposure or self.instrument.exposure
+        return self.model_copy(
+            update={"instrument": self.instrument.model_copy(update={"exposure": exposure})}
+        )
+
     def simulator(self, purpose: Purpose) -> ImageSimulator:
         given = {name: getattr(self.prior, name) for name in self.prior.model_fields_set}
         given |= self.survey.truth if purpose == "survey" else {}

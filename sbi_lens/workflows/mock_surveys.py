@@ -1,5 +1,6 @@
 """What a worker does for one survey of a calibration: draws a truth, simulates, and fits."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ _RANKED_LENSES = 200
 
 
 @dataclass(frozen=True)
-class _MockSurvey:
+class _Trial(ABC):
     n_lenses: int
     estimator: Path
     device: torch.device
@@ -45,12 +46,12 @@ class _MockSurvey:
         except InputError as error:
             return {"refused": str(error)}
 
-    def _fit(self, index: int) -> Receipt:
-        raise NotImplementedError
+    @abstractmethod
+    def _fit(self, index: int) -> Receipt: ...
 
 
 @dataclass(frozen=True)
-class PopulationSurvey(_MockSurvey):
+class PopulationTrial(_Trial):
     settings: Config
     mocks: Config | None  # None: the fit's own model, with a truth drawn from its prior
     options: FitOptions
@@ -93,7 +94,7 @@ class PopulationSurvey(_MockSurvey):
 
 
 @dataclass(frozen=True)
-class ImageSurvey(_MockSurvey):
+class ImageTrial(_Trial):
     settings: ImageConfig
     mocks: ImageConfig | None
     options: ImageFitOptions
@@ -105,11 +106,13 @@ class ImageSurvey(_MockSurvey):
 
         settings, model = self.settings, self.settings.model
         random = Random(settings.seed, "calibration", index, self.device)
-        simulator = (self.mocks or settings).simulator("survey")
+        simulator = (self.mocks or settings).seen_as(self.options).simulator("survey")
         if self.mocks is None:
             drawn = _one_draw(Prior({"h0": model.h0, "omega_m": model.omega_m}), random)
             universe = simulator.universe.model_copy(update=drawn)
-            simulator = simulator.model_copy(update={"universe": universe})
+            simulator = simulator.model_copy(
+                update={"universe": universe, "scenes": settings.prior}
+            )
         network = load_estimator(self.estimator, "images", self.device)
         fitter = LensFitter(network, self.options.method, settings.prior, model, settings.sampling)
         cosmology, mocks = (

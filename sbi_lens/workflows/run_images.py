@@ -13,17 +13,16 @@ from sbi_lens.workflows.simulate import simulate
 def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
     estimator, fits, labelled = folder.trained(settings), {}, {}
     for options in settings.fits:
-        exposure = options.exposure or settings.instrument.exposure
+        seen = settings.seen_as(options)
+        exposure = seen.instrument.exposure
         label = (
             f"{options.method}, {f'{exposure:g}' if isinstance(exposure, float) else exposure} s"
         )
         path = folder.path / FITS / options.name
         if not (path / SUMMARY).exists():
             log(f"Simulating and fitting {settings.survey.n_lenses:,} lenses: {label}")
-            # A fixed exposure takes no random numbers, so every depth shows the same lenses.
-            instrument = settings.instrument.model_copy(update={"exposure": exposure})
             survey = simulate(
-                settings.model_copy(update={"instrument": instrument}),
+                seen,
                 out=folder.path / (f"{DEPTHS}/{exposure:g}s.zarr" if options.exposure else SURVEY),
                 purpose="survey",
                 device=folder.device,

@@ -20,6 +20,8 @@ Limits = Mapping[
 ]  # the values that a column may take, and its meaning
 Problem = tuple[np.ndarray, str, str]  # which rows, our column, and a message for the cell's value
 
+_TOTALS = ("total", "sum", "mean", "average")
+
 REDSHIFTS = {
     "z_lens": (0.001, 10, "the lens's redshift"),
     "z_source": (0.001, 20, "the source's redshift"),
@@ -128,7 +130,8 @@ class Schema:
         }
         given = texts.pop("name", [""] * len(raw.cells))
         names = [name or str(row) for row, name in enumerate(given, 1)]
-        values, problems = {}, list[Problem]()
+        totals = np.array([name.casefold() in _TOTALS for name in names])
+        values, problems = {}, [(totals, "name", "{!r} is no lens. Remove this row")]
         for name in (name for name in self.numbers if name in theirs):
             values[name], unreadable = to_numbers(raw.cells[theirs[name]])
             problems.append((unreadable, name, "{!r} is not a number"))

@@ -101,6 +101,7 @@ def test_samples_and_percentiles_agree(tmp_path):
         ("A,0.5,2,5156,296,-236", "column ddt_minus: .*without a sign"),
         ("A,0.5,2,5156,5452,4920", "column ddt_plus: .*the limit itself"),
         ("A,0.5,0.4,5156,296,236", "not behind the lens"),
+        ("Total,3,9,21972,1841,1333", "is no lens"),
     ],
 )
 def test_mistakes_in_a_table_of_distances_are_named(tmp_path, row, message):
