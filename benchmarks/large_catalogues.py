@@ -1,6 +1,6 @@
 """Neural fits of fresh catalogues of Euclid's size: their cost, and their pulls from the truth.
 
-python benchmarks/large_catalogues.py [CATALOGUES [LENSES]]
+python benchmarks/large_catalogues.py [CATALOGUES [LENSES [FIRST_SEED]]]
 """
 
 import sys
@@ -14,9 +14,9 @@ from scipy import stats
 import sbi_lens
 
 
-def main(catalogues=5, lenses=100_000):
+def main(catalogues=5, lenses=100_000, first=1):
     truth, pulls, chi2 = dict(sbi_lens.load_config("quickstart").simulator("survey").hyper), [], []
-    for seed in range(1, int(catalogues) + 1):
+    for seed in range(int(first), int(first) + int(catalogues)):
         with tempfile.TemporaryDirectory() as scratch:
             store, out = Path(scratch) / "store", Path(scratch) / "fit"
             mocks = ["--purpose", "survey", "-n", lenses, "--seed", seed, "--out", store]

@@ -10,20 +10,26 @@ import numpy as np
 import pandas as pd
 
 import sbi_lens
+from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.store import Store
 from sbi_lens.population.features import OWN
+from sbi_lens.population.lenses import physical
+from sbi_lens.population.neural import NeuralLikelihood
+from sbi_lens.population.neural_fit import neural_lens_posteriors
 from sbi_lens.population.result import neural_shifts
+from sbi_lens.workflows.estimators import estimator_path, load_estimator
 
 EXACT_DRAWS = 400  # a sampling error of 0.06 sigma in a median
 
 
-def fits_of(folder, index, methods=("exact", "neural")):
+def fits_of(folder, index):
     config = sbi_lens.load_config("calibration")
     drawn = config.prior.for_model("extended").sample(Random(index, "benchmark"), 1)
     survey = dict(config.survey) | {"truth": {name: value.item() for name, value in drawn.items()}}
     values = dict(config) | {"survey": survey, "seed": index, "training": None}
     store = sbi_lens.simulate(sbi_lens.Config(**values), out=folder / f"{index}.zarr")
-    for method in methods:
+    for method in ("exact", "neural"):
         out = folder / f"{index}-{method}"
         if not (out / "summary.json").exists():
             sampling = {"effective_draws": EXACT_DRAWS} if method == "exact" else {}
@@ -32,25 +38,38 @@ def fits_of(folder, index, methods=("exact", "neural")):
         yield sbi_lens.load_result(out)
 
 
+def given_the_same_population(exact, store):
+    """The network's per-lens posteriors, under the exact fit's draws of the population."""
+    model = sbi_lens.load_config("calibration").model
+    network = load_estimator(estimator_path(None, "catalogues"), "catalogues", CPU)
+    likelihood = NeuralLikelihood(
+        network, physical(Store.open(store).read(), model), model, "positions"
+    )
+    draws = exact.prior.for_model("extended").complete(exact.posterior.thinned(64))
+    return pd.DataFrame(neural_lens_posteriors(likelihood, draws))
+
+
+def pulls(lenses, exact):
+    return pd.DataFrame({k: (lenses[k] - exact.lenses[k]) / exact.lenses[f"{k}_err"] for k in OWN})
+
+
 def rms(values):
     return np.sqrt(np.nanmean(np.square(values), axis=0))
 
 
 def main(folder, n=20):
-    found, lenses = [], []
+    found, fitted, same = [], [], []
     for index in range(int(n)):
         exact, neural = fits_of(Path(folder), index)
         (shifts,) = neural_shifts([exact, neural]).values()
         found.append(pd.DataFrame(shifts).T)
-        pulls = {k: (neural.lenses[k] - exact.lenses[k]) / exact.lenses[f"{k}_err"] for k in OWN}
-        lenses.append(pd.DataFrame(pulls))
+        fitted.append(pulls(neural.lenses, exact))
+        same.append(pulls(given_the_same_population(exact, Path(folder) / f"{index}.zarr"), exact))
     table = pd.concat(found).assign(width_ratio=lambda rows: rows["width_ratio"] - 1)
     print(table.groupby(level=0, sort=False).agg(rms).round(2))
     print("All, rms:", rms(table).round(2), "worst:", table.abs().max().round(2).tolist())
-    print(
-        "Lenses' medians, rms in sigma:",
-        dict(zip(OWN, rms(pd.concat(lenses)).round(3), strict=True)),
-    )
+    for label, parts in (("as fitted", fitted), ("given the same population", same)):
+        print(f"Lenses' medians {label}, rms in sigma:", *OWN, rms(pd.concat(parts)).round(3))
 
 
 if __name__ == "__main__":
