@@ -97,7 +97,11 @@ class RunFolder:
         result = calibrate(
             settings, out=out, estimator=estimator, workers=self.workers, device=self.device
         )
-        return [*findings(result.summary), f"Its report is {_CALIBRATION}/{REPORT}."]
+        return [
+            *findings(result.summary),
+            *result.summary["warnings"],
+            f"Its report is {_CALIBRATION}/{REPORT}.",
+        ]
 
     def finish(self, report: str, summary: dict[str, Any]) -> None:
         write_text(self.path / REPORT, report)
