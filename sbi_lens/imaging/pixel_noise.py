@@ -38,7 +38,7 @@ class PixelNoise:
         places = torch.cat([images, middle[None]]).to(torch.complex64)
         stars = cutout.camera.stars(places[None])[0]
         offsets = (cutout.grid - places[:, None, None]) / cutout.pixel_scale
-        wings = cutout.psf.missing_wings(offsets) * (stars == 0)
+        wings = cutout.psf.missing_wings(offsets)
         errors = torch.cat(
             [psf_error * _rings(stars, offsets.abs() / cutout.psf.core_sigma), wings]
         )

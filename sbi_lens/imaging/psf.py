@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy.signal.windows import tukey
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 from sbi_lens.physics.distances import ARCSEC
 
@@ -59,7 +60,11 @@ class Psf:
         on_rim = torch.view_as_real(0.85 * edge * offsets.sgn()).round().long() + half
         spikes = (0.85**2 * kernel[on_rim[..., 1], on_rim[..., 0]] - level) * nearness**2
         wings = [level * nearness**power for power in (2, 3, 5)]
-        return torch.stack([*wings, spikes]) * self.supersampling**2
+        # The edge falls between samples, so the last of them counts as partly beyond it.
+        at = torch.view_as_real(offsets * self.supersampling / half).flatten(0, -2).float()
+        known = grid_sample((kernel != 0).float()[None, None], at[None, None], align_corners=True)
+        beyond = 1 - known.reshape(offsets.shape)
+        return torch.stack([*wings, spikes]) * beyond * self.supersampling**2
 
     def blurred(self, fwhm: float) -> "Psf":
         """With a Gaussian of this width in image pixels."""

@@ -116,3 +116,9 @@ def test_a_supersampled_psf_gives_the_image_of_its_binned_self(park, scenes):
     psfs = Psf.from_pixels(kernel, 3), Psf.from_pixels(kernel.reshape(25, 3, 25, 3).sum((1, 3)))
     fine, binned = (Camera((50, 61), SCALE, 26.0, psf, "accurate").render(scene) for psf in psfs)
     np.testing.assert_allclose(fine, binned, rtol=0.01, atol=0.003)
+
+
+def test_missing_wings_start_at_every_edge_of_an_off_centre_stamp():
+    psf = Psf.from_pixels(hst_like(SCALE)[22:48, 22:48])  # 10 pixels one way, and 15 the other
+    wings = psf.missing_wings(torch.tensor([-9, -11, -11j, 14, 16, 16j]))[1]
+    assert (wings > 1e-5).tolist() == [False, True, True, False, True, True]
