@@ -11,7 +11,6 @@ import pandas as pd
 from measure import command
 
 import sbi_lens
-from sbi_lens.population.result import neural_shifts
 
 
 def interval(lower, median, upper):
@@ -20,15 +19,11 @@ def interval(lower, median, upper):
 
 def main(folder):
     for options, expected in pd.read_csv(folder / "posteriors.csv").groupby("options", sort=False):
-        methods = ["exact"] if "unbounded" in options else ["exact", "neural"]
         fit = ["fit", "population", folder / "catalogue.csv", "--config", "sonnenfeld2021"]
-        results = []
         print(f"\n`{options}`")
-        for method in methods:
-            with tempfile.TemporaryDirectory() as out:
-                command(*fit, *options.split(), "--method", method, "--out", out)
-                results.append(sbi_lens.load_result(out))
-        exact, shifts = results[0], next(iter(neural_shifts(results).values()), None)
+        with tempfile.TemporaryDirectory() as out:
+            command(*fit, *options.split(), "--out", out)
+            exact = sbi_lens.load_result(out)
         print({name: check.share_above for name, check in exact.checks.items()})
         for row in expected.itertuples():
             ours, sigma = exact.parameters[row.parameter], (row.upper - row.lower) / 2
@@ -39,8 +34,6 @@ def main(folder):
                 f"{(ours['median'] - row.median) / sigma:+.2f}",
                 f"{exact.posterior.sigma(row.parameter) / sigma:.2f}",
             ]
-            if shifts:
-                cells.append("{shift:+.2f} | {width_ratio:.2f}".format(**shifts[row.parameter]))
             print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -16,8 +16,9 @@ from sbi_lens.population.features import BEYOND_THE_GRID, CONTEXTS, DESCRIPTIONS
 from sbi_lens.population.mocks import PopulationSimulator, replicate
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 
-# The correction's own noise is about 1 / sqrt(replicas) sigma.
-_LEAST_REPLICAS, _MOST_REPLICAS, _REPLICATED_LENSES = 30, 200, 100_000
+# The correction's own noise is about 1 / sqrt(replicas) sigma. Few lenses need less of it,
+# since their posterior has funnels many sigma away, where a linear tilt's error has grown large.
+_LEAST_REPLICAS, _MOST_REPLICAS, _REPLICAS_FOR_1000 = 30, 1000, 100
 _NO_LENS = -100.0  # the log density where the population's typical galaxy does not lens
 
 
@@ -67,7 +68,8 @@ class NeuralLikelihood:
         as 1 / sqrt(N), and to first order this removes that bias.
         """
         limit = PopulationSimulator(**self.estimator.provenance["simulator"]).min_magnification
-        replicas = int(np.clip(_REPLICATED_LENSES // len(self), _LEAST_REPLICAS, _MOST_REPLICAS))
+        wanted = _REPLICAS_FOR_1000 * (1000 / len(self)) ** 2
+        replicas = int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
         like = self.lenses["ring"]
         total = like.new_zeros(len(free), dtype=torch.float64)
         for lenses in self._parts(replicas):

@@ -28,7 +28,8 @@ def test_it_measures_the_bias_of_fitting_with_the_wrong_model(tmp_path):
     """Mocks have heavier stars than the fit allows, which it must put into their haloes."""
     wrong = Config(prior=TRUTH | {"mu_dm": {"uniform": (10.5, 12)}})
     mocks = Config(survey={"truth": {"log_alpha_sps": TRUTH["log_alpha_sps"] + 0.2}})
-    result = sbi_lens.calibrate(wrong, mocks=mocks, out=tmp_path, surveys=5, n_lenses=20, workers=0)
+    options = {"surveys": 5, "n_lenses": 20, "ignore_magnification": True, "workers": 0}
+    result = sbi_lens.calibrate(wrong, mocks=mocks, out=tmp_path, **options)
     assert not result.passed
     assert result.summary["survey"]["parameters"]["mu_dm"]["mean_pull"] > 3
     assert result.summary["lenses"]["parameters"]["log_mstar_true"]["bias"] < -0.03

@@ -45,7 +45,7 @@ def test_defaults_assume_no_selection_and_infer_masses_and_sizes(untidy, quick):
     result = untidy[1]
     assert result.options["lensing"] == "half-separation"
     assert result.summary["converged"]
-    for name, truth in quick.simulator("survey").hyper:
+    for name, truth in quick.simulator("survey").hyper.model_dump().items():
         assert abs(result.parameters[name]["median"] - truth) < 3.5 * result.posterior.sigma(name)
 
 
