@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.engine.blocks import receipt_path
+from sbi_lens.engine.blocks import finished_blocks, receipt_path
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.tensor_files import read_tensors, write_tensors
@@ -44,7 +44,7 @@ class LensFiles:
 
     def rows(self) -> list[int]:
         """Those that are finished."""
-        return sorted(int(path.stem) for path in self.folder.glob("*.json") if path.stem.isdigit())
+        return finished_blocks(self.folder)
 
     def forget(self, row: int) -> None:
         receipt_path(self.folder, row).unlink()

@@ -17,6 +17,10 @@ def receipt_path(folder: Path, block: int) -> Path:
     return folder / f"{block}.json"
 
 
+def finished_blocks(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.json") if path.stem.isdigit())
+
+
 def map_blocks(
     work: Callable[[Block], Receipt],
     blocks: Sequence[Block],

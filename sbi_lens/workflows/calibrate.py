@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sbi_lens.engine.blocks import Receipt, map_blocks, receipt_path
+from sbi_lens.engine.blocks import Receipt, finished_blocks, map_blocks, receipt_path
 from sbi_lens.engine.calibration import Trials
 from sbi_lens.engine.devices import resolve_device
 from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
@@ -154,7 +154,7 @@ def _claim(folder: Path, record: dict[str, Any], overwrite: bool) -> None:
         )
     for name in (SUMMARY, REPORT):
         check_writable(folder / name, overwrite or path.exists())
-    done = [int(file.stem) for file in path.parent.glob("*.json") if file.stem.isdigit()]
+    done = finished_blocks(path.parent)
     if done and not path.exists():
         raise InputError(
             f"{path.parent} holds files that no calibration made. Choose another --out."
