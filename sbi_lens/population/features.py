@@ -17,6 +17,7 @@ from sbi_lens.engine.random import Random
 from sbi_lens.engine.simulator import failed
 from sbi_lens.physics.circular import CircularLens, radial_eigenvalue
 from sbi_lens.physics.haloes import APERTURE
+from sbi_lens.population import anchor
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, measured_ring, with_stars
 from sbi_lens.population.model import Model, beyond_the_grid
@@ -67,12 +68,13 @@ _MEASURED = (
 )
 _HIDDEN_IMAGES, _HIDDEN_RATIOS = 0.15, 0.35  # the shares of examples, in training
 
+_FARTHEST = 25.0  # widths of the anchor; rarer misses would swamp the gradient
 _SCALE = 4.0  # brings the spreads of the asymmetry and the ratio to about one
 
 
 def contexts_for(simulator: PopulationSimulator) -> dict[str, list[str]]:
     further = [*BEYOND_THE_GRID] if beyond_the_grid(simulator.model, simulator.hyper) else []
-    own = {target: [*DESCRIPTIONS, *_MEASURED] for target in OWN.values()}
+    own = {target: [*DESCRIPTIONS, *_MEASURED, *anchor.CONTEXT] for target in OWN.values()}
     return {target: names + further for target, names in (CONTEXTS | own).items()}
 
 
@@ -155,7 +157,12 @@ def as_measured(columns: Columns, has_images: Tensor, has_ratio: Tensor) -> Colu
 
 
 def own_scales(seen: Columns, columns: Columns) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each of a lens's true values, the centre and the unit of its target."""
+    """For each of a lens's true values, the centre and the unit of its target.
+
+    They are the anchor's, or for an estimator that was trained without one, the population's.
+    """
+    if anchor.CONTEXT[0] in columns:
+        return {name: (columns[f"{name}_centre"], columns[f"{name}_width"]) for name in OWN}
     unit_dm = torch.hypot(seen["sigma_dm"], seen["trend_dm"] * seen["sigma_mstar"])
     unit_slope = torch.hypot(seen["sigma_gamma"], seen["trend_gamma"] * seen["sigma_mstar"])
     unit_slope = unit_slope / torch.hypot(columns["slope_overshoot"].cosh().sqrt(), 3 * unit_slope)
@@ -188,10 +195,11 @@ def training_examples(simulator: PopulationSimulator, random: Random, mocks: Col
         seen = model.given_noisy_light(part, lenses)
         columns = features(model, seen, lenses)
         chance = random.uniform(n_rows(part))
-        columns |= as_measured(columns, chance > _HIDDEN_IMAGES, chance > _HIDDEN_RATIOS)
+        shown = chance > _HIDDEN_IMAGES, chance > _HIDDEN_RATIOS
+        columns |= as_measured(columns, *shown) | anchor.anchor(model, seen, lenses, *shown)
         for name, (centre, unit) in own_scales(seen, columns).items():
             true = part[f"true_{name.removesuffix('_true')}"]
-            columns[OWN[name]] = (true - centre) / unit
+            columns[OWN[name]] = ((true - centre) / unit).clamp(-_FARTHEST, _FARTHEST)
         return columns
 
     examples = in_batches(convert, Prior(dict(simulator.hyper)).complete(mocks))

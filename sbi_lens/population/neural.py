@@ -1,7 +1,7 @@
 """A neural likelihood for each lens, summed over the catalogue."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sbi_lens.engine.column_estimator import ColumnEstimator
 from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
+from sbi_lens.engine.laplace import Gaussian
 from sbi_lens.engine.priors import Prior, Variable
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError
@@ -19,7 +20,29 @@ from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 # The correction's own noise is about 1 / sqrt(replicas) sigma. Few lenses need less of it,
 # since their posterior has funnels many sigma away, where a linear tilt's error has grown large.
 _LEAST_REPLICAS, _MOST_REPLICAS, _REPLICAS_FOR_1000 = 30, 1000, 100
+_TILT_REACH = 4.5  # sigma, for 300 lenses
 _NO_LENS = -100.0  # the log density where the population's typical galaxy does not lens
+
+
+@dataclass(frozen=True)
+class Tilt:
+    """Linear in the hyper-parameters near the mode, where it was measured, and level far from it."""
+
+    prior: Prior
+    mode: Gaussian
+    slopes: Tensor
+    n_lenses: int
+
+    def __call__(self, values: Columns) -> Tensor:
+        middle = torch.from_numpy(self.mode.mean)
+        best = self.prior.from_normal(middle[None])
+        offsets = torch.stack([values[name] - best[name] for name in self.prior.free], -1)
+        apart = self.prior.to_normal(values) - middle
+        precision = torch.from_numpy(self.mode.covariance).inverse()
+        # The network's error changes over fixed distances, which are more sigma for more lenses.
+        reach_squared = _TILT_REACH**2 * max(self.n_lenses / 300, 1)
+        far = (apart @ precision * apart).sum(-1) / reach_squared
+        return offsets.double() @ self.slopes / (1 + far**2) ** 0.25
 
 
 @dataclass(frozen=True)
@@ -30,7 +53,7 @@ class NeuralLikelihood:
     lenses: Columns
     model: Model
     lensing: Lensing
-    tilt: Columns = field(default_factory=dict)
+    tilt: "Tilt | None" = None
 
     def __len__(self) -> int:
         return n_rows(self.lenses)
@@ -43,8 +66,7 @@ class NeuralLikelihood:
             yield self.shared(hyper)
 
     def shared(self, values: Columns) -> Tensor:
-        tilts = (slope.cpu() * values[name] for name, slope in self.tilt.items())
-        return -sum(tilts, 0 * values["mu_dm"])
+        return -self.tilt(values) if self.tilt else 0 * values["mu_dm"]
 
     def scores(self, prior: Prior, latent: np.ndarray) -> np.ndarray:
         parts = []
@@ -61,12 +83,13 @@ class NeuralLikelihood:
         lenses = take(self.lenses, torch.tensor(rows, device=device))
         return replace(self, lenses=lenses | {"weight": torch.tensor(weights, device=device)})
 
-    def corrected(self, hyper: Columns, free: list[str], random: Random) -> "NeuralLikelihood":
-        """Less the network's mean gradient over mocks of this catalogue, drawn at one row.
+    def corrected(self, prior: Prior, mode: Gaussian, random: Random) -> "NeuralLikelihood":
+        """Less the network's mean gradient over mocks of this catalogue, drawn at the mode.
 
         The true likelihood's is zero. The network's errors add up as N while the posterior shrinks
         as 1 / sqrt(N), and to first order this removes that bias.
         """
+        hyper, free = prior.from_normal(torch.from_numpy(mode.mean[None])), list(prior.free)
         limit = PopulationSimulator(**self.estimator.provenance["simulator"]).min_magnification
         wanted = _REPLICAS_FOR_1000 * (1000 / len(self)) ** 2
         replicas = int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
@@ -81,7 +104,7 @@ class NeuralLikelihood:
             slopes = torch.autograd.grad(values.sum(), varied, materialize_grads=True)
             lensed = torch.stack(slopes)[:, mocks["ring"].isfinite()]
             total += lensed.nan_to_num(0.0, 0.0, 0.0).double().sum(1) / replicas
-        return replace(self, tilt=dict(zip(free, total, strict=True)))
+        return replace(self, tilt=Tilt(prior, mode, total.cpu(), len(self)))
 
     def surprise(self, hyper: Columns) -> Tensor:
         """For each lens, about how many sigma its lensing lies from what one row predicts."""

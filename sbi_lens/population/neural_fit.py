@@ -1,6 +1,5 @@
 """Samples the neural likelihood, and reads each lens's posterior off the network."""
 
-import torch
 from torch import Tensor
 from torch.special import ndtr
 
@@ -12,6 +11,7 @@ from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.population import anchor
 from sbi_lens.population.features import OWN, as_measured, own_scales
 from sbi_lens.population.individual import describe
 from sbi_lens.population.model import HALO_SCATTERS
@@ -31,8 +31,7 @@ def fit_neural(
 ) -> Posterior:
     """The posterior; or a refusal, where it would rest on extrapolation."""
     _check_range(likelihood, prior.from_normal(mode.draw(random, _RANGE_DRAWS, 0.3)), names)
-    best = prior.from_normal(torch.from_numpy(mode.mean[None]))
-    likelihood = likelihood.corrected(best, list(prior.free), random)
+    likelihood = likelihood.corrected(prior, mode, random)
     mode = climb(likelihood, prior, mode)
     posterior = sample_through_coreset(likelihood, prior, mode, HALO_SCATTERS, sampling, random)
     _check_range(likelihood, prior.complete(posterior.thinned(_RANGE_DRAWS)), names)
@@ -65,6 +64,8 @@ def neural_lens_posteriors(likelihood: NeuralLikelihood, draws: Columns) -> Colu
     for seen, lenses in likelihood.pairs(draws):
         columns, has_images, has_ratio = likelihood.measured(seen, lenses)
         columns |= as_measured(columns, has_images, has_ratio)
+        if set(anchor.CONTEXT) <= set(likelihood.estimator.contexts[OWN["log_mdm5"]]):
+            columns |= anchor.anchor(likelihood.model, seen, lenses, has_images, has_ratio)
         found = Columns()
         for name, (centre, unit) in own_scales(seen, columns).items():
             log_shares, means, variances = likelihood.estimator.mixture(OWN[name], columns)

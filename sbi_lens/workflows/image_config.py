@@ -93,8 +93,9 @@ class ImageConfig(Settings):
     def simulator(self, purpose: Purpose) -> ImageSimulator:
         given = {name: getattr(self.prior, name) for name in self.prior.model_fields_set}
         given |= self.survey.truth if purpose == "survey" else {}
+        unused = set() if self.prior.quasar else {"quasar_mag"}
         if missing := [
-            key for key in ScenePrior.model_fields if key not in {*given, *_FIT_FOR_MOCKS}
+            key for key in ScenePrior.model_fields if key not in {*given, *unused, *_FIT_FOR_MOCKS}
         ]:
             raise InputError(
                 f"Mocks need a distribution for {', '.join(missing)}. Give them under [prior], or "
