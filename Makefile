@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,lenstronomy]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,lenstronomy,s3]"
 	touch $@
 
 demo: install

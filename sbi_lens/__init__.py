@@ -8,7 +8,10 @@ from sbi_lens.version import VERSION
 if TYPE_CHECKING:
     from sbi_lens.errors import InputError
     from sbi_lens.workflows.calibrate import calibrate
+    from sbi_lens.workflows.clusters import job_script
     from sbi_lens.workflows.config import load_config
+    from sbi_lens.workflows.custom_config import CustomConfig
+    from sbi_lens.workflows.estimators import load_estimator
     from sbi_lens.workflows.fit_h0 import fit_h0
     from sbi_lens.workflows.fit_images import fit_images
     from sbi_lens.workflows.fit_population import fit_population
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "Config",
+    "CustomConfig",
     "ImageConfig",
     "InputError",
     "calibrate",
@@ -31,7 +35,9 @@ __all__ = [
     "fit_images",
     "fit_population",
     "info",
+    "job_script",
     "load_config",
+    "load_estimator",
     "load_mocks",
     "load_result",
     "run",
@@ -43,6 +49,9 @@ _HOMES = {
     "InputError": "errors",
     "Config": "workflows.population_config",
     "ImageConfig": "workflows.image_config",
+    "CustomConfig": "workflows.custom_config",
+    "job_script": "workflows.clusters",
+    "load_estimator": "workflows.estimators",
     "load_config": "workflows.config",
     "load_result": "workflows.results",
 }

@@ -1,8 +1,16 @@
-"""The one error that users are expected to see."""
+"""The errors that users are expected to see."""
 
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the place, the cause and the remedy."""
+
+
+class Stopped(SystemExit):
+    """The process was told to end, and has saved its work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(143)  # as for any process that SIGTERM ends
+        self.message = message
 
 
 def some_of(items: list[str], most: int = 10, separator: str = ", ") -> str:

@@ -1,6 +1,8 @@
 """The sbi-lens command."""
 
+import errno
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import sbi_lens
-from sbi_lens.errors import InputError
+from sbi_lens.errors import InputError, Stopped
 
 app = typer.Typer(
     help="Simulation-based inference for strong gravitational lenses.",
@@ -28,6 +30,11 @@ Seed = Annotated[int | None, Option(min=0, help="Random seed; by default the con
 Workers = Annotated[
     int | None, Option(min=1, help="Dask workers for mocks, images and surveys; else threads.")
 ]
+ClusterFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Spread the work over the cluster that this describes."),
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the cluster's job script, and stop.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
 ResultFolder = Annotated[Path, Option(help="Result folder to write.")]
@@ -53,13 +60,22 @@ def run(
     out: Annotated[Path | None, Option(help="Folder to write; by default runs/CONFIG.")] = None,
     seed: Seed = None,
     workers: Workers = None,
+    cluster: ClusterFile = None,
+    dry_run: DryRun = False,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Run a whole experiment. Run it again to resume."""
+    _stop_if_dry(dry_run, cluster)
     print(
         sbi_lens.run(
-            config, out=out, seed=seed, workers=workers, device=device, overwrite=overwrite
+            config,
+            out=out,
+            seed=seed,
+            cluster=cluster,
+            workers=workers,
+            device=device,
+            overwrite=overwrite,
         )
     )
 
@@ -67,7 +83,7 @@ def run(
 @app.command()
 def simulate(
     config: ConfigArgument,
-    out: Annotated[Path, Option(help="Zarr store to write.")],
+    out: Annotated[str, Option(help="Zarr store to write: a path, or an address such as s3://.")],
     n: Annotated[int | None, Option("-n", help="Number of mocks; by default the config's.")] = None,
     purpose: Annotated[
         Literal["survey", "training"] | None,
@@ -78,10 +94,13 @@ def simulate(
     ] = None,
     seed: Seed = None,
     workers: Workers = None,
+    cluster: ClusterFile = None,
+    dry_run: DryRun = False,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write mock lenses to a store. Run it again to finish or repair one."""
+    """Write mock lenses to a store. Run it again to finish, repair or extend one."""
+    _stop_if_dry(dry_run, cluster)
     print(
         sbi_lens.simulate(
             config,
@@ -89,6 +108,7 @@ def simulate(
             out=out,
             purpose=purpose,
             seed=seed,
+            cluster=cluster,
             workers=workers,
             device=device,
             overwrite=overwrite,
@@ -101,7 +121,7 @@ def train(
     config: ConfigArgument,
     out: Annotated[Path, Option(help="Estimator file to write.")],
     store: Annotated[
-        Path | None, Option(help="Store to learn from; by default, fresh mocks.")
+        str | None, Option(help="Store to learn from; by default, fresh mocks.")
     ] = None,
     seed: Seed = None,
     workers: Workers = None,
@@ -118,7 +138,7 @@ def train(
 
 @fit.command()
 def population(
-    source: Annotated[Path, Argument(metavar="INPUT", help="A catalogue or a store.")],
+    source: Annotated[str, Argument(metavar="INPUT", help="A catalogue or a store.")],
     out: ResultFolder,
     config: ConfigOption = None,
     method: Annotated[Literal["exact", "neural"], Option(help="The likelihood.")] = "exact",
@@ -160,7 +180,7 @@ def population(
 
 @fit.command()
 def images(
-    source: Annotated[Path, Argument(metavar="INPUT", help="A catalogue of cutouts, or a store.")],
+    source: Annotated[str, Argument(metavar="INPUT", help="A catalogue of cutouts, or a store.")],
     out: ResultFolder,
     config: ConfigOption = None,
     method: Annotated[
@@ -172,10 +192,13 @@ def images(
     column: Renames = None,
     seed: Seed = None,
     workers: Workers = None,
+    cluster: ClusterFile = None,
+    dry_run: DryRun = False,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Model lensed quasars from their cutouts, and infer H0. Run it again to resume."""
+    _stop_if_dry(dry_run, cluster)
     result = sbi_lens.fit_images(
         source,
         out=out,
@@ -186,6 +209,7 @@ def images(
         estimator=estimator,
         columns=_parse_renames(column),
         seed=seed,
+        cluster=cluster,
         workers=workers,
         device=device,
         overwrite=overwrite,
@@ -242,10 +266,13 @@ def calibrate(
     estimator: EstimatorFile = None,
     seed: Seed = None,
     workers: Workers = None,
+    cluster: ClusterFile = None,
+    dry_run: DryRun = False,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Test coverage and bias over many mock surveys. Run it again to resume."""
+    _stop_if_dry(dry_run, cluster)
     result = sbi_lens.calibrate(
         config,
         out=out,
@@ -258,6 +285,7 @@ def calibrate(
         ignore_magnification=ignore_magnification or None,
         estimator=estimator,
         seed=seed,
+        cluster=cluster,
         workers=workers,
         device=device,
         overwrite=overwrite,
@@ -267,7 +295,7 @@ def calibrate(
 
 @app.command()
 def info(
-    path: Annotated[Path, Argument(help="A catalogue, config, store, estimator, result or run.")],
+    path: Annotated[str, Argument(help="A catalogue, config, store, estimator, result or run.")],
     as_json: Annotated[
         bool, Option("--json", help="Print JSON: for a catalogue, its columns as read.")
     ] = False,
@@ -277,6 +305,12 @@ def info(
     """Check a file or folder, and say what it holds."""
     found = sbi_lens.info(path, columns=_parse_renames(column), config=config)
     print(json.dumps(found.content) if as_json else found)
+
+
+def _stop_if_dry(dry_run: bool, cluster: Path | None) -> None:
+    if dry_run:
+        print(sbi_lens.job_script(cluster))
+        raise typer.Exit
 
 
 def _parse_renames(pairs: list[str] | None) -> dict[str, str]:
@@ -289,9 +323,22 @@ def _parse_renames(pairs: list[str] | None) -> dict[str, str]:
     return renames
 
 
+def _stop(*_: object) -> None:
+    raise Stopped("Finished work is kept.")
+
+
 def main() -> None:
+    # So that a time limit or a dropped connection cancels our jobs, and frees our lock.
+    for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
     try:
         app()
+    except Stopped as stopped:
+        print(f"Stopped. {stopped.message} Run the same command to go on.", file=sys.stderr)
+        raise
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        remedy = ". Finished work is kept: make room, and run the same command again." * full
+        print(f"Error: {error}{remedy}", file=sys.stderr)
         sys.exit(1)

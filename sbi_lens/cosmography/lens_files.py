@@ -11,6 +11,11 @@ from sbi_lens.engine.files import read_json
 from sbi_lens.engine.tensor_files import read_tensors, write_tensors
 
 
+def summary_of(receipt: dict[str, Any]) -> dict[str, Any]:
+    """A lens's row of lenses.csv, but for its distance."""
+    return {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
+
+
 @dataclass(frozen=True)
 class LensFiles:
     result: Path
@@ -21,11 +26,6 @@ class LensFiles:
 
     def receipt(self, row: int) -> dict[str, Any]:
         return read_json(receipt_path(self.folder, row))
-
-    def summary(self, row: int) -> dict[str, Any]:
-        """The lens's row of lenses.csv, but for its distance."""
-        receipt = self.receipt(row)
-        return {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
 
     def write(self, row: int, arrays: Columns) -> None:
         write_tensors(self._arrays(row), "result", {}, arrays)

@@ -1,61 +1,61 @@
 """Maps work over numbered blocks, with receipts, so that a stopped run resumes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from sbi_lens.engine.cluster import available_cores, local_cluster
-from sbi_lens.engine.files import read_json, write_json
+from sbi_lens.engine.cluster_settings import Workers
+from sbi_lens.engine.files import Place, read_json, write_json
 from sbi_lens.engine.progress import progress_bar
-from sbi_lens.errors import InputError
 
 Receipt = dict[str, Any]
 Block = TypeVar("Block")
+Folder = TypeVar("Folder", bound=Place)
 
 
-def receipt_path(folder: Path, block: int) -> Path:
-    return folder / f"{block}.json"
+def receipt_path(folder: Folder, block: int) -> Folder:
+    return folder / f"{block}.json"  # type: ignore[return-value]
 
 
-def finished_blocks(folder: Path) -> list[int]:
+def finished_blocks(folder: Place) -> list[int]:
     return sorted(int(path.stem) for path in folder.glob("*.json") if path.stem.isdigit())
 
 
 def map_blocks(
     work: Callable[[Block], Receipt],
     blocks: Sequence[Block],
-    receipts: Path,
-    workers: int | None,
+    receipts: Place,
+    workers: Workers,
     description: str,
 ) -> list[Receipt]:
     """Run `work` for every block that has no receipt yet, and return all receipts.
 
-    A receipt is written only after its work has ended, so work must be safe to repeat. With
-    `workers=0` it is done in this process, and with None on as many workers as there are cores.
+    A receipt is written only after its work has ended, so work must be safe to repeat, even while
+    a worker that was given up for dead is still at it.
     """
-    n_blocks = len(blocks)
-    todo = {i: block for i, block in enumerate(blocks) if not receipt_path(receipts, i).exists()}
-    if workers is not None and workers < 0:
-        raise InputError(f"The number of workers cannot be {workers}.")
-    workers = min(available_cores() if workers is None else workers, len(todo))
-    with progress_bar(description, n_blocks) as show:
-        show(n_blocks - len(todo))
-        finished = (
-            _on_cluster(work, todo, workers) if workers else ((i, work(b)) for i, b in todo.items())
-        )
-        for done, (block, receipt) in enumerate(finished, n_blocks - len(todo) + 1):
+    found = {}
+    for block in (block for block in finished_blocks(receipts) if block < len(blocks)):
+        with suppress(ValueError):  # a crash of the machine can leave one empty
+            found[block] = read_json(receipt_path(receipts, block))
+    todo = {i: block for i, block in enumerate(blocks) if i not in found}
+    with (
+        progress_bar(description, len(blocks)) as show,
+        closing(_results(work, todo, workers)) as results,
+    ):
+        show(len(found))
+        for block, receipt in results:
             write_json(receipt_path(receipts, block), receipt)
-            show(done)
-    return [read_json(receipt_path(receipts, block)) for block in range(n_blocks)]
+            found[block] = receipt
+            show(len(found))
+    return [found[block] for block in range(len(blocks))]
 
 
-def _on_cluster(
-    work: Callable[[Block], Receipt], blocks: dict[int, Block], workers: int
-) -> Iterator[tuple[int, Receipt]]:
-    from distributed import as_completed
+def _results(
+    work: Callable[[Block], Receipt], blocks: dict[int, Block], workers: Workers
+) -> Generator[tuple[int, Receipt], None, None]:
+    if blocks and workers.count != 0:
+        from sbi_lens.engine.dispatch import dispatch
 
-    with local_cluster(workers) as client:
-        futures = client.map(work, list(blocks.values()), key="block", pure=False)
-        block_of = dict(zip(futures, blocks, strict=True))
-        for future, receipt in as_completed(futures, loop=client.loop, with_results=True):
-            yield block_of[future], receipt
+        yield from dispatch(work, blocks, workers)
+    else:
+        yield from ((number, work(block)) for number, block in blocks.items())

@@ -1,6 +1,5 @@
 """Every stored artefact starts with its kind and the version of its format."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from sbi_lens.errors import InputError
@@ -21,7 +20,7 @@ def header(kind: Kind) -> dict[str, Any]:
     return {"kind": kind, "format_version": _VERSIONS[kind], "sbi_lens_version": VERSION}
 
 
-def check_header(record: dict[str, Any], kind: Kind, path: Path) -> None:
+def check_header(record: dict[str, Any], kind: Kind, path: object) -> None:
     if record.get("kind") != kind:
         raise InputError(f"{path} is not an sbi_lens {kind}.")
     if record["format_version"] > _VERSIONS[kind]:

@@ -16,7 +16,7 @@ MAX_MOCKS = 10**10
 class Simulator(Protocol):
     """Frozen settings, and a call that returns one batch. A row that failed holds NaN.
 
-    Columns of more than one axis need `axes`, a mapping from their names to those of the others.
+    Columns of more than one axis may have `axes`, which names the others for each column.
     """
 
     @property
@@ -51,6 +51,12 @@ def simulate_rows(
     simulator: Simulator, seed: int, start: int, stop: int, device: torch.device = CPU
 ) -> Columns:
     return concatenate(simulate_batches(simulator, seed, start, stop, device))
+
+
+def example_rows(simulator: Simulator, seed: int) -> Columns:
+    """A few rows that show the columns. A slow simulator has its own `example`, of just one."""
+    example = getattr(simulator, "example", None)
+    return example or simulate_rows(simulator, seed, 0, 16)
 
 
 def failed(columns: Columns) -> torch.Tensor:

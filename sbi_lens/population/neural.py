@@ -26,7 +26,7 @@ _NO_LENS = -100.0  # the log density where the population's typical galaxy does 
 
 @dataclass(frozen=True)
 class Tilt:
-    """Linear in the hyper-parameters near the mode, where it was measured, and level far from it."""
+    """Linear in the hyper-parameters near the mode, where it is measured, and level far away."""
 
     prior: Prior
     mode: Gaussian

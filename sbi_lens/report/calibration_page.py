@@ -15,6 +15,10 @@ _GROUPS = {"survey": "Each survey's parameters", "lenses": "Each lens's paramete
 _COLUMNS, _BINS = 5, 10
 
 
+def _groups(summary: dict[str, Any]) -> dict[str, str]:
+    return _GROUPS if "lenses" in summary else {"survey": "The parameters"}
+
+
 def findings(summary: dict[str, Any]) -> list[str]:
     settings = summary["settings"]
     truth = "the survey of another config" if settings["mocks"] else "the prior"
@@ -23,7 +27,9 @@ def findings(summary: dict[str, Any]) -> list[str]:
         f"{summary['n_lenses']:,} lenses, drawn from {truth}, were fitted with the "
         f"{settings['options']['method']} method."
     ]
-    for group, title in _GROUPS.items():
+    if settings["config"].get("kind") == "custom":
+        lines = [f"The network was tested on {summary['n_surveys_fitted']:,} new mocks."]
+    for group, title in _groups(summary).items():
         found = summary[group]
         covered = " and ".join(
             f"{level} intervals cover {c['share']:.1%} ± {c['error']:.1%}"
@@ -38,7 +44,7 @@ def findings(summary: dict[str, Any]) -> list[str]:
 
 def calibration_page(summary: dict[str, Any], trials: dict[str, Trials]) -> str:
     sections = []
-    for group, title in _GROUPS.items():
+    for group, title in _groups(summary).items():
         found, tarp = summary[group], summary[group].get("tarp_p")
         rows = [
             [

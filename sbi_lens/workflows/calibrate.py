@@ -1,25 +1,29 @@
 """Fits many mock surveys, and tests whether the posteriors are as right as they claim."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from sbi_lens.engine.blocks import Receipt, finished_blocks, map_blocks, receipt_path
 from sbi_lens.engine.calibration import Trials
-from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
 from sbi_lens.engine.formats import header
+from sbi_lens.engine.locks import exclusive
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.report.calibration_page import calibration_page, findings
 from sbi_lens.workflows.calibration_config import Calibration
-from sbi_lens.workflows.config import ConfigLike, load_as, load_config, validate
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.config import AnyConfig, ConfigLike, load_as, load_config, validate
+from sbi_lens.workflows.custom_config import CustomConfig
 from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
 from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
 from sbi_lens.workflows.image_config import ImageConfig, ImageFitOptions
-from sbi_lens.workflows.mock_surveys import ImageTrial, PopulationTrial
+from sbi_lens.workflows.mock_surveys import CustomTrial, ImageTrial, PopulationTrial
 from sbi_lens.workflows.population_config import Config, FitOptions
 from sbi_lens.workflows.results import REPORT, SUMMARY, versions
 
@@ -41,7 +45,7 @@ class CalibrationResult:
             *findings(self.summary),
             f"  {'parameter':<15}{'68%':>6}{'95%':>6}{'pull':>7}{'rank p':>8}",
         ]
-        for group in ("survey", "lenses"):
+        for group in (group for group in ("survey", "lenses") if group in self.summary):
             for name, found in self.summary[group]["parameters"].items():
                 shares = "".join(f"{level['share']:6.0%}" for level in found["coverage"].values())
                 lines.append(
@@ -61,6 +65,7 @@ def calibrate(
     estimator: str | Path | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    cluster: ClusterLike = None,
     device: str = "cpu",
     overwrite: bool = False,
     **fit: Any,
@@ -73,9 +78,8 @@ def calibrate(
     settings, folder = load_config(config, seed), Path(out)
     sizes = dict(settings.calibration or {}) | _given(surveys=surveys, n_lenses=n_lenses)
     size: Calibration = validate(Calibration, sizes, "options")
-    job = _job(
-        settings, mocks, size.n_lenses or settings.survey.n_lenses, estimator, device, _given(**fit)
-    )
+    pool = choose_workers(workers, cluster, device)
+    job = _job(settings, mocks, size.n_lenses, estimator, pool.device, _given(**fit))
     record = {
         "n_lenses": job.n_lenses,
         "options": job.options.model_dump(),
@@ -84,9 +88,11 @@ def calibrate(
         and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
         "estimator_crc32": None if job.options.method == "exact" else checksum(job.estimator),
     }
-    _claim(folder, record, overwrite)
-    workers = 0 if workers is None and job.device.type != "cpu" else workers
-    receipts = map_blocks(job, range(size.surveys), folder / _SURVEYS, workers, "Fitting surveys")
+    with exclusive(folder):
+        _claim(folder, record, overwrite)
+        receipts = map_blocks(
+            job, range(size.surveys), folder / _SURVEYS, pool.for_job(), "Fitting surveys"
+        )
 
     fitted = [receipt for receipt in receipts if "refused" not in receipt]
     refusals = [f"survey {i}: {r['refused']}" for i, r in enumerate(receipts) if "refused" in r]
@@ -98,6 +104,7 @@ def calibrate(
         "survey": _survey_trials(fitted, Random(settings.seed, "ranks")),
         "lenses": _lens_trials(fitted),
     }
+    trials = {name: group for name, group in trials.items() if group.ranks}
     found = {name: group.summary() for name, group in trials.items()}
     summary = header("calibration") | {
         "passed": not any(group["faults"] for group in found.values()),
@@ -119,20 +126,22 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _job(
-    settings: Config | ImageConfig,
+    settings: AnyConfig,
     mocks: ConfigLike,
-    n_lenses: int,
+    n_lenses: int | None,
     estimator: str | Path | None,
-    device: str,
+    target: torch.device,
     fit: dict[str, Any],
-) -> PopulationTrial | ImageTrial:
+) -> PopulationTrial | ImageTrial | CustomTrial:
     """With all that could be refused checked before any work."""
-    target, asked = resolve_device(device), dict(settings.fits[0]) | fit
+    if isinstance(settings, CustomConfig):
+        return _custom_job(settings, mocks, n_lenses, estimator, target, fit)
+    n_lenses, asked = n_lenses or settings.survey.n_lenses, dict(settings.fits[0]) | fit
     if isinstance(settings, ImageConfig):
         images = None if mocks is None else load_as(ImageConfig, mocks)
         (images or settings).simulator("survey")
         path = estimator_path(estimator, "images")
-        load_estimator(path, "images", target)
+        load_estimator(path, "images")
         options = validate(ImageFitOptions, asked, "options")
         return ImageTrial(n_lenses, path, target, settings, images, options)
     options = validate(FitOptions, asked, "options")
@@ -141,8 +150,28 @@ def _job(
     job = PopulationTrial(
         n_lenses, estimator_path(estimator, "catalogues"), target, settings, other, options, lensing
     )
-    check_fitter(job.fitter(), estimator)
+    check_fitter(replace(job, device=CPU).fitter(), estimator)
     return job
+
+
+def _custom_job(
+    settings: CustomConfig,
+    mocks: ConfigLike,
+    n_lenses: int | None,
+    estimator: str | Path | None,
+    target: torch.device,
+    fit: dict[str, Any],
+) -> CustomTrial:
+    if not estimator:
+        raise InputError("Give the --estimator to test, from sbi-lens train with this config.")
+    if (n_lenses or 1) > 1 or fit not in ({}, {"method": "neural"}):
+        raise InputError("With your own simulator a survey is one mock, and a fit has no options.")
+    other = None if mocks is None else load_as(CustomConfig, mocks)
+    path = Path(estimator).absolute()
+    free = load_estimator(path, "custom").prior.free
+    if missing := [name for name in free if name not in (other or settings).prior]:
+        raise InputError(f"The estimator infers {missing[0]}, which the mocks' [prior] lacks.")
+    return CustomTrial(1, path, target, settings, other)
 
 
 def _claim(folder: Path, record: dict[str, Any], overwrite: bool) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,7 +77,7 @@ def read_catalogue(
     renames = SCHEMA.renames(columns)
     if names_a_store(source):
         # Its values are the simulator's own, and its failed rows get a status in the fit.
-        read = SCHEMA.parse(_read_store(Path(source)), renames)
+        read = SCHEMA.parse(_read_store(source), renames)
     else:
         read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
         for name, (unit, place) in read.units.items():
@@ -87,12 +86,10 @@ def read_catalogue(
     return Catalogue(read.raw.origin, read.table, read.warnings)
 
 
-def _read_store(path: Path) -> RawTable:
+def _read_store(path: TableLike) -> RawTable:
     from sbi_lens.engine.store import Store
 
-    store = Store.open(path)
-    if store.holds_images:
-        raise InputError(f"{path} holds images. Fit it with sbi-lens fit images.")
+    store = Store.open(path).expect("catalogues")
     check_rows(store.n_rows, MAX_LENSES, path)
     cells = pd.DataFrame(
         {name: values.numpy() for name, values in store.read().items() if name in _LIMITS}

@@ -11,30 +11,43 @@ from pydantic import ValidationError
 
 from sbi_lens.engine.settings import Settings
 from sbi_lens.errors import InputError
+from sbi_lens.workflows.custom_config import CustomConfig
 from sbi_lens.workflows.image_config import ImageConfig
 from sbi_lens.workflows.population_config import Config
 
-ConfigLike = Config | ImageConfig | str | Path | None
-SomeConfig = TypeVar("SomeConfig", Config, ImageConfig)
+AnyConfig = Config | ImageConfig | CustomConfig
+ConfigLike = AnyConfig | str | Path | None
+SomeConfig = TypeVar("SomeConfig", Config, ImageConfig, CustomConfig)
+_KINDS: dict[Any, Any] = {None: Config, "images": ImageConfig, "custom": CustomConfig}
+_SERVES = {Config: "catalogues", ImageConfig: "images", CustomConfig: "your own simulator"}
 
 
-def load_config(source: ConfigLike, seed: int | None = None) -> Config | ImageConfig:
+def load_config(source: ConfigLike, seed: int | None = None) -> AnyConfig:
     """A config from a TOML file or a built-in name; with None, the defaults for catalogues."""
-    if isinstance(source, ImageConfig) or "kind" in _read(source):
-        return load_as(ImageConfig, source, seed)
-    return load_as(Config, source, seed)
+    return load_as(_stated_kind(source, _read(source)) or Config, source, seed)
 
 
 def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None) -> SomeConfig:
     values = _read(source)
-    if isinstance(source, Config) and kind is ImageConfig:
-        raise InputError("This is a config for catalogues. Images need an ImageConfig.")
-    if kind is Config and (isinstance(source, ImageConfig) or "kind" in values):
-        raise InputError("This is a config for images, and cannot be used for a catalogue.")
+    if (stated := _stated_kind(source, values) or kind) is not kind:
+        raise InputError(
+            f"This is a config for {_SERVES[stated]}, and cannot be used for {_SERVES[kind]}."
+        )
     config = source if isinstance(source, kind) else validate(kind, values, source)
     if seed is not None:
-        config = config.model_copy(update={"seed": validate(kind, {"seed": seed}, "options").seed})
+        config = config.model_copy(
+            update={"seed": validate(Config, {"seed": seed}, "options").seed}
+        )
     return config
+
+
+def _stated_kind(source: ConfigLike, values: dict[str, Any]) -> Any:
+    if isinstance(source, Settings):
+        return type(source)
+    kind = values.get("kind", "custom" if "simulator" in values else None)
+    if kind not in tuple(_KINDS):
+        raise InputError(f'{source}: kind must be "images" or "custom", or left out.')
+    return kind and _KINDS[kind]
 
 
 def validate(kind: type[Settings], values: dict[str, Any], origin: object) -> Any:
@@ -49,13 +62,16 @@ def _read(source: ConfigLike) -> dict[str, Any]:
     """A file's values, over those of the built-in config that it `extends`."""
     if not isinstance(source, str | Path):
         return {}
-    values = _parse(Path(source) if Path(source).is_file() else _built_in(source), source)
+    values = read_toml(Path(source) if Path(source).is_file() else _built_in(source), source)
     instrument = values.get("instrument")
     if isinstance(instrument, dict) and isinstance(instrument.get("psf"), str):
         instrument["psf"] = str(Path(source).parent / instrument["psf"])
+    simulator = values.get("simulator")
+    if isinstance(simulator, dict) and ".py:" in str(simulator.get("function")):
+        simulator["function"] = str(Path(source).absolute().parent / simulator["function"])
     while "extends" in values:
         name = values.pop("extends")
-        base = _parse(_built_in(name), name)
+        base = read_toml(_built_in(name), name)
         sections = [key for key in base if type(values.get(key)) is type(base[key]) is dict]
         values = base | values | {key: base[key] | values[key] for key in sections}
     return values
@@ -70,7 +86,7 @@ def _built_in(name: object) -> Any:
     return built_in[str(name)]
 
 
-def _parse(file: Any, name: object) -> dict[str, Any]:
+def read_toml(file: Any, name: object) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

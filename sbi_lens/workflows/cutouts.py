@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +33,8 @@ class Observation:
 
 def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
     if row["store"]:
-        store = Store.open(row["store"])
-        block, place = divmod(row["row"], store.attributes["block_rows"])
-        simulator, mocks = _block(store.path, (store.path / "zarr.json").stat().st_mtime_ns, block)
-        cutout = mock_cutout(simulator, to_device(take(mocks, slice(place, place + 1)), device))
+        simulator, mock = _mock(row["store"], row["stamp"], row["row"])
+        cutout = mock_cutout(simulator, to_device(mock, device))
         return Observation(cutout, cutout.pixel_scale * np.eye(2))
 
     frame = read_frame(Path(row["image"]))
@@ -72,10 +69,24 @@ def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
     return Observation(cutout, scale * np.eye(2) if frame.to_sky is None else frame.to_sky)
 
 
-@lru_cache(maxsize=1)
-def _block(path: Path, _written: int, block: int) -> tuple[ImageSimulator, Columns]:
-    store = Store.open(path)
-    return ImageSimulator(**store.attributes["simulator"]), store.block(block)
+_last_block: dict[tuple[str, int], tuple[ImageSimulator, slice, Columns]] = {}
+
+
+def _mock(path: str, stamp: int, row: int) -> tuple[ImageSimulator, Columns]:
+    """Rows come nearly in order, so a worker keeps the last block that it read."""
+    held = _last_block.get((path, stamp))
+    if not held or not held[1].start <= row < held[1].stop:
+        store = Store.open(path)
+        block = row // store.attributes["block_rows"]
+        held = (
+            ImageSimulator(**store.attributes["simulator"]),
+            store.rows(block),
+            store.block(block),
+        )
+        _last_block.clear()
+        _last_block[path, stamp] = held
+    simulator, rows, mocks = held
+    return simulator, take(mocks, slice(row - rows.start, row - rows.start + 1))
 
 
 def _stated(row: Mapping[str, Any], frame: Frame, name: str, in_header: float | None) -> float:

@@ -7,26 +7,36 @@ from typing import Any, Literal
 
 import torch
 
-Reads = Literal["catalogues", "images"]
-_BUILT_IN = {"catalogues": "population.safetensors", "images": "images.safetensors"}
+from sbi_lens.engine.devices import CPU
+
+Reads = Literal["catalogues", "images", "custom"]
+_BUILT_IN = {"catalogues": "population", "images": "images", "galaxies": "galaxies"}
 
 
-def estimator_path(given: str | Path | None, reads: Reads) -> Path:
-    return Path(given or Path(__file__).parents[1] / "estimators" / _BUILT_IN[reads]).absolute()
+def estimator_path(given: str | Path | None, built_in: str) -> Path:
+    folder = Path(__file__).parents[1] / "estimators"
+    return Path(given or folder / f"{_BUILT_IN[built_in]}.safetensors").absolute()
 
 
 def checksum(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
 
-def load_estimator(path: Path, reads: Reads, device: torch.device) -> Any:
-    """A worker loads it once, and again only if the file changes."""
-    return _load(path, path.exists() and path.stat().st_mtime_ns, reads, device)
+def load_estimator(path: str | Path, reads: Reads | None = None, device: torch.device = CPU) -> Any:
+    """A trained network, which must be of the kind `reads` if that is given."""
+    path = Path(path)
+    return _load(path.absolute(), path.exists() and path.stat().st_mtime_ns, reads, device)
 
 
-@lru_cache(maxsize=1)
-def _load(path: Path, _version: object, reads: Reads, device: torch.device) -> Any:
+@lru_cache(maxsize=2)  # a worker loads each once, and again only if the file changes
+def _load(path: Path, _version: object, reads: Reads | None, device: torch.device) -> Any:
     from sbi_lens.engine.column_estimator import ColumnEstimator
+    from sbi_lens.engine.estimator import data_read_by
+    from sbi_lens.engine.posterior_estimator import PosteriorEstimator
+    from sbi_lens.engine.tensor_files import read_tensors
     from sbi_lens.imaging.network import ImageEstimator
 
-    return (ImageEstimator if reads == "images" else ColumnEstimator).load(path).to(device)
+    kinds: dict[str, Any] = {
+        k.reads: k for k in (ColumnEstimator, ImageEstimator, PosteriorEstimator)
+    }
+    return kinds[reads or data_read_by(read_tensors(path, "estimator")[0])].load(path).to(device)

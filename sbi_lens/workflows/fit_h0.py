@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.lens_files import LensFiles, summary_of
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.verdict import OK
@@ -43,7 +43,7 @@ def fit_h0(
         if isinstance(source, str | Path) and Path(source).is_dir():
             fitted, files = _fitted(Path(source)), LensFiles(Path(source))
             rows = range(len(fitted.lenses))
-            lenses += [files.summary(row) for row in rows]
+            lenses += [summary_of(files.receipt(row)) for row in rows]
             distances += [files.distance(row) for row in rows]
             origins.append(str(source))
             truths.add(fitted.summary["true_h0"])

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.lens_files import LensFiles, summary_of
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.engine.blocks import map_blocks
-from sbi_lens.engine.devices import resolve_device
 from sbi_lens.engine.files import read_json, write_json
+from sbi_lens.engine.locks import exclusive
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit_settings import Method
 from sbi_lens.report.lens_page import lens_page
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.config import ConfigLike, validate
-from sbi_lens.workflows.estimators import checksum, estimator_path
+from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
 from sbi_lens.workflows.image_catalogue import read_image_catalogue
 from sbi_lens.workflows.image_config import ImageFitOptions
 from sbi_lens.workflows.joint import image_settings, joint_result
@@ -38,6 +39,7 @@ def fit_images(
     columns: Mapping[str, str] | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    cluster: ClusterLike = None,
     device: str = "cpu",
     overwrite: bool = False,
 ) -> LensResult:
@@ -46,16 +48,19 @@ def fit_images(
     `omega_m` is a number or "free". With `true_h0`, which a store knows, the lenses are scored
     against it. Called again after it was stopped, it fits only the lenses that are missing.
     """
-    settings, target, folder = (
-        image_settings(config, seed, omega_m),
-        resolve_device(device),
-        Path(out),
-    )
+    settings, folder = image_settings(config, seed, omega_m), Path(out)
+    pool = choose_workers(workers, cluster, device)
     validate(ImageFitOptions, {"method": method}, "options")
     catalogue = read_image_catalogue(source, columns)
     check_destination(folder, overwrite, source)
-    job = LensJob(settings, method, estimator_path(estimator, "images"), LensFiles(folder), target)
-    training = job.network().provenance
+    job = LensJob(
+        settings,
+        method,
+        estimator_path(estimator, "images"),
+        LensFiles(folder.absolute()),
+        pool.device,
+    )
+    training = load_estimator(job.estimator, "images").provenance
     if not settings.prior.quasar:
         raise InputError(
             "Only lensed quasars can be fitted. Leave quasar = false out of the config."
@@ -66,12 +71,10 @@ def fit_images(
     }
     record |= settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"})
     rows = catalogue.rows()
-    _claim(job.files, record, rows, overwrite)
-
     few = len(rows) < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)
-    if workers is None and (few or target.type != "cpu"):
-        workers = 0
-    receipts = map_blocks(job, rows, job.files.folder, workers, "Fitting lenses")
+    with exclusive(folder):
+        _claim(job.files, record, rows, overwrite)
+        receipts = map_blocks(job, rows, job.files.folder, pool.for_job(few), "Fitting lenses")
     if all(receipt["status"].startswith(UNREADABLE) for receipt in receipts):
         causes = [
             f"{catalogue.origin}, row {row} ({receipt['name']}): "
@@ -80,8 +83,12 @@ def fit_images(
         ]
         raise InputError(some_of(causes, 5, "\n"))
 
-    lenses = [job.files.summary(row) for row in range(len(rows))]
-    record |= {"input": catalogue.origin, "columns": dict(columns or {}), "device": device}
+    lenses = [summary_of(receipt) for receipt in receipts]
+    record |= {
+        "input": catalogue.origin,
+        "columns": dict(columns or {}),
+        "device": str(pool.device),
+    }
     record |= {
         "estimator": str(estimator or "built in"),
         "estimator_examples": training["examples_seen"],

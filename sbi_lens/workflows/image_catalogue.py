@@ -1,5 +1,6 @@
 """A catalogue of cutouts, or an image store, in our names and units, with every row checked."""
 
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sbi_lens.errors import InputError, some_of
+from sbi_lens.errors import some_of
 from sbi_lens.imaging.cutout import LABELS
 from sbi_lens.imaging.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
 from sbi_lens.workflows.schema import MAX_LENSES, REDSHIFTS, Problem, Schema, names_a_store
@@ -48,7 +49,8 @@ class ImageCatalogue:
     table: pd.DataFrame  # `name`, and those other columns that were given
     warnings: list[str]
     folder: Path = Path()  # that file names are relative to
-    store: Path | None = None
+    store: str | None = None
+    stamp: int = 0  # of what decides the store's rows
     true_h0: float | None = None
 
     def rows(self) -> list[dict]:
@@ -57,7 +59,9 @@ class ImageCatalogue:
         for name in FILES:
             given = self.table.get(name, [""] * len(table))
             table[name] = [file and str((self.folder / file).absolute()) for file in given]
-        return table.assign(row=range(len(table)), store=self.store).to_dict("records")
+        return table.assign(row=range(len(table)), store=self.store, stamp=self.stamp).to_dict(
+            "records"
+        )
 
 
 def read_image_catalogue(
@@ -65,7 +69,7 @@ def read_image_catalogue(
 ) -> ImageCatalogue:
     renames = SCHEMA.renames(columns)
     if names_a_store(source):
-        return _read_store(Path(source))
+        return _read_store(source)
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(_UNITS)
     read.check(_find_problems(read.values))
@@ -81,18 +85,20 @@ def read_image_catalogue(
     return ImageCatalogue(read.raw.origin, table, warnings, folder)
 
 
-def _read_store(path: Path) -> ImageCatalogue:
+def _read_store(path: TableLike) -> ImageCatalogue:
     from sbi_lens.engine.store import Store
 
-    store = Store.open(path)
-    if not store.holds_images:
-        raise InputError(f"{path} holds no images. Fit it with sbi-lens fit population.")
+    store = Store.open(path).expect("images")
     check_rows(store.n_rows, MAX_LENSES, path)
     universe = store.attributes["simulator"]["universe"]
     parts = [pd.DataFrame({k: block[k].numpy() for k in REDSHIFTS}) for block in store.blocks()]
     table = pd.concat(parts, ignore_index=True).assign(kappa_ext_err=universe["kappa_ext_err"])
     table.insert(0, "name", [str(row + 1) for row in table.index])
-    return ImageCatalogue(str(path), table, [], store=path.absolute(), true_h0=universe["h0"])
+    stamp = zlib.crc32(
+        repr([store.attributes.get(k) for k in ("simulator", "seed", "device")]).encode()
+    )
+    place = str(store.path.absolute())
+    return ImageCatalogue(str(path), table, [], store=place, stamp=stamp, true_h0=universe["h0"])
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:

@@ -11,7 +11,6 @@ import pandas as pd
 from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.formats import check_header
-from sbi_lens.engine.tensor_files import read_tensors
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.workflows import catalogue, distance_tables, image_catalogue
 from sbi_lens.workflows.column_names import column_key
@@ -19,7 +18,7 @@ from sbi_lens.workflows.config import ConfigLike, load_as, load_config
 from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import RUN_RECORD, SUMMARY, load_result
-from sbi_lens.workflows.schema import MAX_LENSES, Schema
+from sbi_lens.workflows.schema import MAX_LENSES, Schema, names_a_store
 from sbi_lens.workflows.tables import TableLike, read_table
 
 
@@ -36,6 +35,8 @@ def info(
     source: TableLike, *, columns: Mapping[str, str] | None = None, config: ConfigLike = None
 ) -> Info:
     """Describe a catalogue, config, store, estimator, result or run."""
+    if names_a_store(source):
+        return _describe_store(source)
     path = Path(source) if isinstance(source, str | Path) else None
     if path and path.is_dir():
         return _describe_folder(path)
@@ -79,11 +80,9 @@ def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
 
 
 def _describe_estimator(path: Path) -> Info:
-    from sbi_lens.engine.estimator import data_read_by
-
-    reads: Any = data_read_by(read_tensors(path, "estimator")[0])
-    estimator = load_estimator(path, reads, CPU)
-    return _as_json(f"{path}: an estimator for {reads}", estimator.design | estimator.provenance)
+    estimator = load_estimator(path)
+    content = estimator.design | estimator.provenance
+    return _as_json(f"{path}: an estimator for {estimator.reads}", content)
 
 
 def _describe_table(origin: str, kind: str, table: pd.DataFrame, warnings: list[str]) -> Info:
@@ -95,14 +94,15 @@ def _describe_table(origin: str, kind: str, table: pd.DataFrame, warnings: list[
     return Info("\n".join(lines), table.astype(object).where(table.notna(), None).to_dict("list"))
 
 
-def _describe_folder(path: Path) -> Info:
-    if (path / "zarr.json").exists():
-        from sbi_lens.engine.store import Store
+def _describe_store(source: TableLike) -> Info:
+    from sbi_lens.engine.store import Store
 
-        store = Store.open(path)
-        for _ in store.blocks():  # reading a block checks it
-            pass
-        return Info(f"{store}\nColumns: {', '.join(store.attributes['columns'])}", store.attributes)
+    store = Store.open(source)
+    store.verify()
+    return Info(f"{store}\nColumns: {', '.join(store.attributes['columns'])}", store.attributes)
+
+
+def _describe_folder(path: Path) -> Info:
     if (path / RUN_RECORD).exists():
         record = read_json(path / RUN_RECORD)
         check_header(record, "run", path)

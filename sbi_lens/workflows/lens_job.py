@@ -36,9 +36,7 @@ _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "cent
 
 def fingerprint(row: Mapping[str, Any]) -> int:
     """Changes when the row or one of its files does."""
-    names = [split_extension(row[name])[0] for name in FILES if row[name]]
-    paths = [row["store"] / "zarr.json"] if row["store"] else [Path(name) for name in names]
-    stamps = [zlib.crc32(path.read_bytes()) if row["store"] else _stamp(path) for path in paths]
+    stamps = [_stamp(Path(split_extension(row[name])[0])) for name in FILES if row[name]]
     return zlib.crc32(repr([sorted(row.items()), stamps]).encode())
 
 

@@ -12,9 +12,7 @@ from sbi_lens.imaging.mocks import ImageSimulator
 
 def load_mocks(store: str | Path, start: int = 0, stop: int | None = None) -> xr.Dataset:
     """Rows of an image store in memory, with the `image`, `noise` and `psf` that a fit sees."""
-    opened = Store.open(Path(store))
-    if not opened.holds_images:
-        raise InputError(f"{store} holds no images. Open it with xarray.open_zarr.")
+    opened = Store.open(store).expect("images")
     rows, size = range(opened.n_rows)[start:stop], opened.attributes["block_rows"]
     if not rows:
         raise InputError(f"{store} has {opened.n_rows:,} rows, and none from {start} to {stop}.")

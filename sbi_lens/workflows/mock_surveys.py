@@ -1,7 +1,7 @@
 """What a worker does for one survey of a calibration: draws a truth, simulates, and fits."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from sbi_lens.population.fit import PopulationFitter
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import Lensing
 from sbi_lens.population.truth import true_galaxies, true_hyper
+from sbi_lens.workflows.custom_config import CustomConfig
 from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.image_config import ImageConfig, ImageFitOptions
 from sbi_lens.workflows.population_config import Config, FitOptions
@@ -135,6 +136,28 @@ class ImageTrial(_Trial):
         return _receipt(
             dict(simulator.universe), cosmology.joint(distances, random), lenses, statuses
         )
+
+
+@dataclass(frozen=True)
+class CustomTrial(_Trial):
+    settings: CustomConfig
+    mocks: CustomConfig | None
+    options: ImageFitOptions = field(default=ImageFitOptions(method="neural"))
+
+    def _fit(self, index: int) -> Receipt:
+        random, config = (
+            Random(self.settings.seed, "calibration", index),
+            self.mocks or self.settings,
+        )
+        mock = {k: v[0] for k, v in config.simulator("survey").one_success(random).items()}
+        network = load_estimator(self.estimator, "custom", self.device)
+        posterior = network.posterior(
+            {k: v.numpy() for k, v in mock.items()}, _DRAWS, random.integer()
+        )
+        drawn = {
+            k.removeprefix("true_"): v.item() for k, v in mock.items() if k.startswith("true_")
+        }
+        return _receipt(config.prior | drawn, posterior, {}, [])
 
 
 def _one_draw(prior: Prior, random: Random) -> dict[str, float]:

@@ -3,9 +3,14 @@
 from pathlib import Path
 
 from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.files import check_writable
+from sbi_lens.engine.locks import exclusive
 from sbi_lens.errors import InputError
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.config import ConfigLike, load_config
+from sbi_lens.workflows.custom_config import CustomConfig
 from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.results import RUN_RECORD
 from sbi_lens.workflows.run_folder import RunFolder, RunResult
 from sbi_lens.workflows.schema import MAX_LENSES
 
@@ -16,25 +21,34 @@ def run(
     out: str | Path | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    cluster: ClusterLike = None,
     device: str = "cpu",
     overwrite: bool = False,
 ) -> RunResult:
     """Simulate a survey, train if the config has [training], run its fits, and write one report.
 
-    `out` defaults to runs/NAME, after the config.
+    `out` defaults to runs/NAME, after the config. A `cluster` takes the work that is spread,
+    while training and population fits stay in this process, on `device`.
     """
     settings = load_config(config, seed)
     resolve_device(device)
-    if settings.survey.n_lenses > MAX_LENSES:
+    spread = choose_workers(workers, cluster, "cpu" if cluster else device)
+    if not isinstance(settings, CustomConfig) and settings.survey.n_lenses > MAX_LENSES:
         raise InputError(f"survey.n_lenses is above {MAX_LENSES:,}, the most that a fit takes.")
     settings.simulator("survey")  # refuses an incomplete config before a folder is claimed
     name = Path(config).stem if isinstance(config, str | Path) else "experiment"
-    folder = RunFolder(Path(out) if out else Path("runs") / name, workers, device)
-    folder.claim(settings, overwrite)
-    if isinstance(settings, ImageConfig):
-        from sbi_lens.workflows.run_images import run_images
+    folder = RunFolder(Path(out) if out else Path("runs") / name, spread, device)
+    check_writable(folder.path / RUN_RECORD, overwrite=True)
+    with exclusive(folder.path):
+        folder.claim(settings, overwrite)
+        if isinstance(settings, CustomConfig):
+            from sbi_lens.workflows.run_custom import run_custom
 
-        return run_images(settings, folder)
-    from sbi_lens.workflows.run_population import run_population
+            return run_custom(settings, folder)
+        if isinstance(settings, ImageConfig):
+            from sbi_lens.workflows.run_images import run_images
 
-    return run_population(settings, folder)
+            return run_images(settings, folder)
+        from sbi_lens.workflows.run_population import run_population
+
+        return run_population(settings, folder)

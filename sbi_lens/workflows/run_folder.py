@@ -1,16 +1,16 @@
 """The folder of a run, and the stages that every kind of experiment shares."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
+from sbi_lens.engine.cluster_settings import Workers
+from sbi_lens.engine.files import read_json, remove, write_json, write_text
 from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.progress import log
 from sbi_lens.errors import InputError
 from sbi_lens.report.calibration_page import findings
-from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.config import AnyConfig
 from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, versions
 from sbi_lens.workflows.simulate import simulate
@@ -47,10 +47,22 @@ class RunResult:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    workers: int | None
-    device: str
+    workers: Workers
+    device: str  # of this process
 
-    def claim(self, settings: Config | ImageConfig, overwrite: bool) -> None:
+    @property
+    def spread(self) -> dict[str, Any]:
+        """The options of a stage whose work is spread over workers."""
+        workers = self.workers
+        return {"workers": workers.count, "cluster": workers.cluster, "device": str(workers.device)}
+
+    @property
+    def here(self) -> dict[str, Any]:
+        """The options of a stage that runs in this process."""
+        threads = None if self.workers.cluster else self.workers.count or None
+        return {"workers": threads, "device": self.device}
+
+    def claim(self, settings: AnyConfig, overwrite: bool) -> None:
         """Makes sure that all this run will find in the folder is its own."""
         folder = self.path
         if (folder / RUN_RECORD).exists():
@@ -58,7 +70,7 @@ class RunFolder:
             check_header(record, "run", folder)
             if overwrite:
                 for path in (folder / name for name in _OWN):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                    remove(path)
             elif record["settings"] != settings.model_dump(mode="json"):
                 raise InputError(
                     f"{folder} holds a run with other settings. Choose another --out, or replace "
@@ -66,37 +78,31 @@ class RunFolder:
                 )
         elif found := [name for name in _OWN if (folder / name).exists()]:
             raise InputError(f"{folder} holds {found[0]}, which no run made. Choose another --out.")
-        check_writable(folder / RUN_RECORD, overwrite=True)
         write_json(
             folder / RUN_RECORD, header("run") | {"settings": settings.model_dump(mode="json")}
         )
 
-    def trained(self, settings: Config | ImageConfig) -> Path | None:
+    def trained(self, settings: AnyConfig) -> Path | None:
         """The run's own estimator, if its config asks for one."""
-        path, options = (
-            self.path / _ESTIMATOR,
-            dict[str, Any](workers=self.workers, device=self.device),
-        )
+        path = self.path / _ESTIMATOR
         if settings.training and not path.exists():
             from sbi_lens.workflows.train import train
 
             log(f"Simulating {settings.training.n_lenses:,} lenses to train on")
-            store = simulate(settings, out=self.path / _TRAINING, purpose="training", **options)
-            log(str(train(settings, store.path, out=path, **options)))
+            store = simulate(settings, out=self.path / _TRAINING, purpose="training", **self.spread)
+            log(str(train(settings, store.path, out=path, **self.here)))
         return path if settings.training else None
 
-    def calibrated(self, settings: Config | ImageConfig, estimator: Path | None) -> list[str]:
+    def calibrated(self, settings: AnyConfig, estimator: Path | None) -> list[str]:
         """The findings of a calibration of the first fit, if the config asks for one."""
         if not settings.calibration:
             return []
         from sbi_lens.workflows.calibrate import calibrate
 
         log(f"Calibrating on {settings.calibration.surveys:,} surveys")
-        estimator = None if settings.fits[0].method == "exact" else estimator
+        exact = isinstance(settings, Config) and settings.fits[0].method == "exact"
         out = self.path / _CALIBRATION
-        result = calibrate(
-            settings, out=out, estimator=estimator, workers=self.workers, device=self.device
-        )
+        result = calibrate(settings, out=out, estimator=None if exact else estimator, **self.spread)
         return [
             *findings(result.summary),
             *result.summary["warnings"],

@@ -33,8 +33,7 @@ def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
                 config=settings,
                 method=options.method,
                 estimator=estimator,
-                workers=folder.workers,
-                device=folder.device,
+                **folder.spread,
             )
         fits[options.name] = labelled[label] = load_as_result(LensResult, path)
 

@@ -29,10 +29,8 @@ def run_population(settings: Config, folder: RunFolder) -> RunResult:
                 out=path,
                 config=settings,
                 estimator=estimator if options.method == "neural" else None,
-                workers=folder.workers,
-                device=folder.device,
                 overwrite=True,
-                **dict(options),
+                **dict(options) | folder.here,
             )
         fits[options.name] = load_as_result(PopulationResult, path)
 

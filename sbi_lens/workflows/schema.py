@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sbi_lens.engine.files import Place, locate
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.workflows.column_names import column_key, match_columns, suggest
 from sbi_lens.workflows.tables import RawTable, TableLike, read_table, to_numbers
@@ -29,7 +29,12 @@ REDSHIFTS = {
 
 
 def names_a_store(source: TableLike) -> bool:
-    return isinstance(source, str | Path) and (Path(source) / "zarr.json").exists()
+    """A plain file is told apart first, so that reading a table does not wait for Zarr."""
+    if not isinstance(source, str | Place) or locate(source).is_file():
+        return False
+    from sbi_lens.engine import store
+
+    return store.is_group(locate(source))
 
 
 def stated_unit(stated: Any) -> Any:

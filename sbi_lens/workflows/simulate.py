@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-from sbi_lens.engine.devices import resolve_device
+from sbi_lens.engine.files import locate
+from sbi_lens.engine.function_simulator import FunctionSimulator
 from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
-from sbi_lens.engine.store import Store, fill_store
+from sbi_lens.engine.store import Store
+from sbi_lens.engine.store_writing import fill_store
 from sbi_lens.errors import InputError
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.config import ConfigLike, load_config
 
 # Fewer batches than this are done before a cluster would have started.
@@ -20,28 +23,25 @@ def simulate(
     purpose: Purpose | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    cluster: ClusterLike = None,
     device: str = "cpu",
     overwrite: bool = False,
 ) -> Store:
-    """Write n mock lenses to a Zarr store. Called again, it finishes or repairs the store.
+    """Write n mock lenses to a Zarr store. Called again, it finishes, repairs or extends it.
 
-    `purpose` is "survey" for lenses of one population, to fit, or "training" for the wider range
-    that a network learns from: the default if the config has a [training] section.
+    `out` is a path or an fsspec address. `purpose` is "survey" for lenses of one population, to
+    fit, or "training" for the wider range that a network learns from: the default if the config
+    has a [training] section.
     """
-    settings, target = load_config(config, seed), resolve_device(device)
+    settings, pool = load_config(config, seed), choose_workers(workers, cluster, device)
     purpose = purpose or ("training" if settings.training else "survey")
     n = settings.section(purpose).n_lenses if n is None else n
     if not 1 <= n <= MAX_MOCKS:
         raise InputError(f"The number of mocks must be between 1 and {MAX_MOCKS:,}, not {n:,}.")
     simulator = settings.simulator(purpose)
-    if workers is None and (n < _CLUSTER_BATCHES * simulator.batch_size or target.type != "cpu"):
-        workers = 0
+    # Nothing is known of the speed of a user's simulator.
+    least = 2 if isinstance(simulator, FunctionSimulator) else _CLUSTER_BATCHES
+    pool = pool.for_job(small=n < least * simulator.batch_size)
     return fill_store(
-        simulator,
-        n,
-        Path(out),
-        seed=settings.seed,
-        workers=workers,
-        device=target,
-        overwrite=overwrite,
+        simulator, n, locate(out), seed=settings.seed, workers=pool, overwrite=overwrite
     )

@@ -1,30 +1,21 @@
 """A network, from a store or from fresh simulations."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from sbi_lens.engine.column_estimator import ColumnEstimator
-from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.devices import resolve_device, torch_threads
 from sbi_lens.engine.estimator import Estimator
-from sbi_lens.engine.files import check_writable
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import simulate_rows
+from sbi_lens.engine.files import Place, check_writable
 from sbi_lens.engine.store import Store
-from sbi_lens.engine.training import Examples, train_estimator
+from sbi_lens.engine.training import train_estimator
 from sbi_lens.engine.training_settings import Architecture
 from sbi_lens.errors import InputError
-from sbi_lens.imaging import network
 from sbi_lens.imaging.mocks import ImageSimulator
-from sbi_lens.population import features
 from sbi_lens.population.mocks import PopulationSimulator
-from sbi_lens.workflows.config import ConfigLike, load_config
-from sbi_lens.workflows.image_config import ImageConfig, ImageTraining
-from sbi_lens.workflows.population_config import Training
+from sbi_lens.workflows.config import AnyConfig, ConfigLike, load_config
+from sbi_lens.workflows.examples import fresh_examples, network_for, stored_examples
 
-_HELD_OUT_BATCHES = 4
 _LEAST_ROWS = 1000
 
 
@@ -43,7 +34,7 @@ class TrainingResult:
 
 def train(
     config: ConfigLike,
-    store: str | Path | None = None,
+    store: str | Place | None = None,
     *,
     out: str | Path,
     seed: int | None = None,
@@ -51,32 +42,26 @@ def train(
     device: str = "cpu",
     overwrite: bool = False,
 ) -> TrainingResult:
-    """Train the likelihood of a catalogue's lens, or the posterior of a cutout's.
+    """Train the likelihood of a catalogue's lens, or the posterior of any other mock.
 
     Without a store, every epoch simulates new lenses. Called again, it resumes from a checkpoint.
     """
     settings, path, target = load_config(config, seed), Path(out), resolve_device(device)
     check_writable(path, overwrite)
-    images = isinstance(settings, ImageConfig)
-    training = settings.training or (ImageTraining() if images else Training())
-    source = None if store is None else _training_store(Path(store), images)
-    kind = ImageSimulator if images else PopulationSimulator
-    simulator = kind(**source.attributes["simulator"]) if source else settings.simulator("training")
-    architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
-    build, prepare = _network_for(simulator, architecture)
-    size, n_fresh = simulator.batch_size, training.n_lenses * training.epochs
-
-    def block(index: int, random: Random) -> Columns:
-        if source:
-            return prepare(random, source.block(index % source.n_blocks))
-        stop = min((index + 1) * size, n_fresh)
-        return prepare(random, simulate_rows(simulator, settings.seed, index * size, stop, target))
-
-    random = Random(settings.seed, "held out")
-    held_out = prepare(
-        random, simulate_rows(simulator, random.integer(), 0, _HELD_OUT_BATCHES * size)
+    training: Any = settings.section("training")
+    source = None if store is None else _training_store(store, settings)
+    simulator = (
+        _simulator_of(source)
+        if source and source.holds != "custom"
+        else settings.simulator("training")
     )
-    n_blocks = source.n_blocks * training.epochs if source else -(-n_fresh // size)
+    architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
+    build, prepare = network_for(simulator, settings, architecture, source)
+    n_fresh = training.n_lenses * training.epochs
+    if source:
+        examples = stored_examples(source, simulator, prepare, training.epochs, settings.seed)
+    else:
+        examples = fresh_examples(simulator, prepare, n_fresh, settings.seed, target)
     provenance = {
         "simulator": simulator.model_dump(mode="json", exclude={"psf"}),
         "training": training.model_dump(mode="json"),
@@ -89,7 +74,6 @@ def train(
         checkpoint.unlink(missing_ok=True)
     # On batches this small, a second thread gains little, and stalls badly on a busy machine.
     with torch_threads(1 if workers is None else workers):
-        examples = Examples(block, n_blocks, held_out)
         estimator = train_estimator(
             build, examples, training, provenance, checkpoint, settings.seed, target
         )
@@ -98,34 +82,28 @@ def train(
     return TrainingResult(path, estimator)
 
 
-def _network_for(
-    simulator: ImageSimulator | PopulationSimulator, architecture: Architecture
-) -> tuple[Callable[[Columns], Estimator], Callable[[Random, Columns], Columns]]:
-    """What builds the network from examples, and what makes examples of mocks."""
-    if isinstance(simulator, ImageSimulator):
-        return (
-            partial(network.ImageEstimator, simulator.scenes, simulator.instrument, architecture),
-            partial(network.training_examples, simulator),
-        )
-    return (
-        partial(ColumnEstimator, features.contexts_for(simulator), architecture),
-        partial(features.training_examples, simulator),
-    )
+def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator:
+    kind = ImageSimulator if store.holds == "images" else PopulationSimulator
+    return kind(**store.attributes["simulator"])
 
 
-def _training_store(path: Path, images: bool) -> Store:
-    store = Store.open(path)
-    if store.holds_images != images:
-        held, wanted = ("catalogues", "images") if images else ("images", "catalogues")
-        raise InputError(f"{path} holds {held}, but the config is for {wanted}.")
-    if not images and store.attributes["simulator"]["purpose"] != "training":
+def _training_store(location: str | Place, settings: AnyConfig) -> Store:
+    store = Store.open(location).expect(getattr(settings, "kind", "catalogues"))
+    made_by = store.attributes["simulator"]
+    if store.holds == "catalogues" and made_by["purpose"] != "training":
         raise InputError(
-            f"{path} holds one population, from which a network cannot learn how lenses "
+            f"{store.path} holds one population, from which a network cannot learn how lenses "
             "depend on it. Make a store with sbi-lens simulate CONFIG --purpose training."
         )
+    if (
+        store.holds == "custom"
+        and made_by["parameters"] != settings.model_dump(mode="json")["prior"]
+    ):
+        raise InputError(f"{store.path} was drawn from another [prior] than the config's.")
     if store.n_rows < _LEAST_ROWS:
         raise InputError(
-            f"{path} has {store.n_rows} rows. Training needs at least {_LEAST_ROWS}, and "
+            f"{store.path} has {store.n_rows} rows. Training needs at least {_LEAST_ROWS}, and "
             "wants millions."
         )
+    store.verify()  # now, and not hours into the training
     return store

@@ -1,3 +1,5 @@
+import signal
+import threading
 from functools import partial
 
 import pytest
@@ -11,7 +13,7 @@ from sbi_lens.engine.priors import normal_log_prob
 from sbi_lens.engine.random import Random
 from sbi_lens.engine.training import Examples, train_estimator
 from sbi_lens.engine.training_settings import Architecture, Schedule
-from sbi_lens.errors import InputError
+from sbi_lens.errors import InputError, Stopped
 
 
 def examples(seed, n=20_000):
@@ -83,3 +85,22 @@ def test_a_pickle_is_never_opened(estimator, tmp_path):
     torch.save(estimator.state_dict(), tmp_path / "weights.pt")
     with pytest.raises(InputError, match="not an sbi_lens estimator"):
         ColumnEstimator.load(tmp_path / "weights.pt")
+
+
+def test_sigterm_saves_a_checkpoint_at_the_end_of_the_block(tmp_path):
+    asked, before = [], signal.getsignal(signal.SIGTERM)
+
+    def block(index, random):
+        asked.append(index)
+        if len(asked) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return examples(random.integer(), 1000)
+
+    # Tests spread over processes need not run in the main thread, the only one that signals reach.
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("not in the main thread")
+    with pytest.raises(Stopped) as stopped:
+        fit(tmp_path / "checkpoint", block, 4, {})
+    assert (stopped.value.code, signal.getsignal(signal.SIGTERM)) == (143, before)
+    assert fit(tmp_path / "checkpoint", block, 4, {}).provenance["examples_seen"] == 4000
+    assert asked == [0, 1, 2, 3]

@@ -1,20 +1,24 @@
+import errno
 import json
 import os
+import socket
 import subprocess
-import sys
+import time
 from typing import ClassVar
 
-import numpy as np
 import psutil
 import pytest
 import torch
 import xarray as xr
 
-from sbi_lens.engine.cluster import local_cluster
-from sbi_lens.engine.devices import CPU
+import sbi_lens
+from sbi_lens.engine.cluster_settings import Workers
+from sbi_lens.engine.files import locate, write_json
+from sbi_lens.engine.locks import exclusive
 from sbi_lens.engine.settings import Settings
 from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.engine.store import Store, fill_store
+from sbi_lens.engine.store import Store
+from sbi_lens.engine.store_writing import fill_store
 from sbi_lens.errors import InputError
 
 
@@ -35,7 +39,7 @@ ROLLS, STOP_AFTER = [], [None]
 
 def fill(path, n=450, seed=0, overwrite=False):
     ROLLS.clear()
-    return fill_store(Dice(), n, path, seed=seed, workers=0, device=CPU, overwrite=overwrite)
+    return fill_store(Dice(), n, path, seed=seed, workers=Workers(0), overwrite=overwrite)
 
 
 def assert_whole(store, seed=0):
@@ -60,7 +64,7 @@ def test_a_stopped_run_resumes_where_it_stopped(tmp_path):
     with pytest.raises(InputError, match="unfinished"):
         Store.open(tmp_path / "s")
     store = fill(tmp_path / "s")
-    assert len(ROLLS) == 2
+    assert len(ROLLS) == 1 + 2
     assert_whole(store)
 
 
@@ -109,24 +113,148 @@ def test_a_newer_format_is_refused(tmp_path):
         Store.open(tmp_path / "s")
 
 
-def test_workers_write_what_a_serial_run_does_from_a_script_with_no_main_guard(tmp_path, paper):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import sbi_lens\nsbi_lens.simulate('sonnenfeld2021', 100_001, out='s', workers=2)\n"
-    )
-    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=200)
-    found = Store.open(tmp_path / "s").read()
-    torch.testing.assert_close(
-        found, simulate_rows(paper.simulator("survey"), 0, 0, 100_001), rtol=0, atol=0
-    )
-    rows = torch.stack([found["log_mstar"], found["theta_1"], found["r_eff"]], 1)
-    assert len(np.unique(rows, axis=0)) == 100_001
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["s", "script.py"]
+def files_of(path):
+    return {file.relative_to(path): file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
-def test_the_cluster_listens_on_loopback_only():
-    with local_cluster(1) as client:
-        assert client.submit(os.getpid).result() != os.getpid()
-        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        hosts = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}
-    assert hosts == {"127.0.0.1"}
+@pytest.mark.parametrize("name", ["zarr.json", "x/zarr.json", "receipts/2.json"])
+@pytest.mark.parametrize("content", [None, b'{"attri'])
+def test_lost_metadata_is_refused_and_restored(tmp_path, name, content):
+    path = fill(tmp_path / "s").path
+    before = files_of(path)
+    (path / name).unlink()
+    if content:
+        (path / name).write_bytes(content)
+    with pytest.raises(InputError, match=r"missing or damaged.*same simulate command"):
+        sbi_lens.info(path)
+    (path / "x/c.3.abc.partial").write_bytes(b"of a killed worker")
+    fill(path)
+    assert len(ROLLS) <= 2
+    assert files_of(path) == before
+
+
+@pytest.mark.parametrize("command", [sbi_lens.info, sbi_lens.fit_population, sbi_lens.train])
+def test_every_reader_names_the_missing_shard(tmp_path, quick, command):
+    path = sbi_lens.simulate(quick, 1000, out=tmp_path / "s").path
+    (path / "r_eff/c.0").unlink()
+    arguments = (quick, path) if command is sbi_lens.train else (path,)
+    with pytest.raises(InputError, match="no shard of r_eff"):
+        command(*arguments, **{} if command is sbi_lens.info else {"out": tmp_path / "out"})
+
+
+def test_a_store_grows_and_never_shrinks(tmp_path):
+    fill(tmp_path / "s")
+    STOP_AFTER[0] = 3
+    with pytest.raises(KeyboardInterrupt):
+        fill(tmp_path / "s", 5000)
+    STOP_AFTER[0] = None
+    assert_whole(fill(tmp_path / "s", 450))  # an extension can be given up
+    grown = fill(tmp_path / "s", 777)
+    assert len(ROLLS) == 1 + 4
+    assert_whole(grown)
+    assert xr.open_zarr(grown.path).sizes == {"row": 777}
+    with pytest.raises(InputError, match="not shrink"):
+        fill(tmp_path / "s", 450)
+
+
+def test_changed_code_or_another_device_cannot_add_to_a_store(tmp_path, monkeypatch):
+    path = fill(tmp_path / "s").path
+    on_gpu = Workers(0, device=torch.device("cuda"))
+    with pytest.raises(InputError, match="another device"):
+        fill_store(Dice(), 900, path, seed=0, workers=on_gpu, overwrite=False)
+    roll = Dice.__call__
+    monkeypatch.setattr(Dice, "__call__", lambda *a: {k: 2 * v for k, v in roll(*a).items()})
+    with pytest.raises(InputError, match="its code or its files have changed"):
+        fill(path, 900)
+
+
+def test_a_store_with_no_device_or_probe_still_opens_and_grows(tmp_path):
+    path = fill(tmp_path / "s").path
+    content = json.loads((path / "zarr.json").read_text())
+    del content["attributes"]["device"], content["attributes"]["probe"]
+    write_json(path / "zarr.json", content)
+    write_json(path / "receipts/zarr.json", {"zarr_format": 3, "node_type": "group"})
+    assert_whole(Store.open(path))
+    assert_whole(fill(path, 600))
+
+
+def test_two_runs_on_one_store_are_refused_and_a_dead_one_is_no_obstacle(tmp_path):
+    with exclusive(tmp_path), pytest.raises(InputError, match=f"process {os.getpid()}"):
+        fill(tmp_path)
+    elsewhere = {"host": "node7", "pid": 1, "born": 0, "time": time.time()}
+    write_json(tmp_path / ".lock-a", elsewhere)
+    with pytest.raises(InputError, match="on node7"):
+        fill(tmp_path)
+    write_json(tmp_path / ".lock-a", elsewhere | {"time": time.time() - 600})
+    write_json(tmp_path / ".lock-b", elsewhere | {"host": socket.gethostname()})
+    assert_whole(fill(tmp_path))
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "none", tmp_path]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    yield tmp_path
+    subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_a_full_disk_is_foreseen_or_else_survived(small_disk, monkeypatch):
+    with pytest.raises(InputError, match=r"needs up to 0\.008 GB"):
+        fill(small_disk / "s", 10**6)
+    roll = Dice.__call__
+
+    def while_another_fills_the_disk(self, random):
+        if len(ROLLS) == 3:
+            (small_disk / "other").write_bytes(bytes(psutil.disk_usage(str(small_disk)).free))
+        return roll(self, random)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
+        patch.setattr(Dice, "__call__", while_another_fills_the_disk)
+        fill(small_disk / "s")
+    assert raised.value.errno == errno.ENOSPC
+    (small_disk / "other").unlink()
+    assert_whole(fill(small_disk / "s"))
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    if not (minio := os.environ.get("SBI_LENS_TEST_MINIO")):
+        pytest.skip("SBI_LENS_TEST_MINIO does not name a MinIO server to start")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings = {
+        **dict.fromkeys(("MINIO_ROOT_USER", "AWS_ACCESS_KEY_ID"), "tester"),
+        **dict.fromkeys(("MINIO_ROOT_PASSWORD", "AWS_SECRET_ACCESS_KEY"), "only-for-tests"),
+        **dict.fromkeys(("MINIO_BROWSER", "MINIO_UPDATE"), "off"),
+        "AWS_ENDPOINT_URL": f"http://{address}",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    command = [minio, "server", "--address", address, "--certs-dir", tmp_path / "c", tmp_path / "d"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as server:
+        next(line for line in server.stdout if b"API:" in line)
+        locate("s3://lenses").fs.mkdir("lenses")
+        yield "s3://lenses"
+        server.kill()
+
+
+def test_a_store_lives_in_an_object_store(bucket, quick, tmp_path):
+    address = f"{bucket}/mocks.zarr"
+    sbi_lens.simulate(quick, 2000, out=address, seed=3)
+    store = sbi_lens.simulate(quick, 40_000, out=address, workers=1, seed=3)
+    expected = simulate_rows(quick.simulator("training"), 3, 0, 40_000)
+    (store.path / "r_eff/c.1").unlink()
+    with pytest.raises(InputError, match="no shard of r_eff"):
+        sbi_lens.info(address)
+    with exclusive(store.path), pytest.raises(InputError, match="Another run"):
+        sbi_lens.simulate(quick, 40_000, out=address, seed=3)
+    found = sbi_lens.simulate(quick, 40_000, out=address, seed=3).read()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert xr.open_zarr(address).sizes == {"row": 40_000}
+    trained = sbi_lens.train(quick, address, out=tmp_path / "estimator")
+    assert trained.estimator.provenance["n_lenses"] == 40_000
+    assert sbi_lens.simulate(quick, 50, out=address, overwrite=True).read()["r_eff"].shape == (50,)

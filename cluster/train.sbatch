@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Trains across as many jobs as it takes. With sbi-lens on the path:
+#   sbatch train.sbatch CONFIG --store mocks.zarr --out estimator.safetensors --device cuda
+# Do not add --overwrite: every new job would then start from nothing.
+#SBATCH --job-name=sbi-lens-train
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=2
+#SBATCH --mem=8G
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:TERM@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+sbi-lens train "$@" &
+training=$!
+
+# Three minutes before the limit: save a checkpoint, and queue again.
+# To stop for good, use scancel --signal=KILL --full JOB.
+trap 'kill -TERM "$training"; wait "$training" || scontrol requeue "$SLURM_JOB_ID"; exit' TERM
+wait "$training"
