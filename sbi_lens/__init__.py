@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sbi_lens.workflows.run import run
     from sbi_lens.workflows.simulate import simulate
     from sbi_lens.workflows.train import train
+    from sbi_lens.workflows.unblind import unblind
 
 __version__ = VERSION
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "run",
     "simulate",
     "train",
+    "unblind",
 ]
 
 _HOMES = {

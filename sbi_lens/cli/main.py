@@ -48,6 +48,7 @@ OmegaM = Annotated[
 TrueH0 = Annotated[
     float | None, Option(min=1, help="For mocks: the H0 to score the lenses against.")
 ]
+Blind = Annotated[bool, Option("--blind", help="Hide H0 and distances until sbi-lens unblind.")]
 Renames = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=THEIRS", help="Your name for one of our columns. Repeatable."),
@@ -188,6 +189,7 @@ def images(
     ] = "refined",
     omega_m: OmegaM = None,
     true_h0: TrueH0 = None,
+    blind: Blind = False,
     estimator: EstimatorFile = None,
     column: Renames = None,
     seed: Seed = None,
@@ -197,7 +199,7 @@ def images(
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
-    """Model lensed quasars from their cutouts, and infer H0. Run it again to resume."""
+    """Model lenses from their cutouts; infer H0 and their population. Run it again to resume."""
     _stop_if_dry(dry_run, cluster)
     result = sbi_lens.fit_images(
         source,
@@ -206,6 +208,7 @@ def images(
         method=method,
         omega_m=omega_m,
         true_h0=true_h0,
+        blind=blind,
         estimator=estimator,
         columns=_parse_renames(column),
         seed=seed,
@@ -227,22 +230,30 @@ def h0(
     config: ConfigOption = None,
     omega_m: OmegaM = None,
     true_h0: TrueH0 = None,
+    blind: Blind = False,
     column: Renames = None,
     seed: Seed = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Infer one H0 from fitted lenses and published distances."""
+    """Infer one H0, and the population, from fitted lenses and published distances."""
     result = sbi_lens.fit_h0(
         *sources,
         out=out,
         config=config,
         omega_m=omega_m,
         true_h0=true_h0,
+        blind=blind,
         columns=_parse_renames(column),
         seed=seed,
         overwrite=overwrite,
     )
     print(result)
+
+
+@app.command()
+def unblind(folder: Annotated[Path, Argument(help="A result written with --blind.")]) -> None:
+    """Show a blinded result's H0 and distances, for good."""
+    print(sbi_lens.unblind(folder))
 
 
 @app.command()

@@ -81,10 +81,10 @@ class Distance:
         stretch = stretch.clip(min=_LEAST)
         return cls(z_lens, z_source, _scaled_log(norm.pdf(np.log(stretch) / skew) / stretch))
 
-    def percentiles(self) -> np.ndarray:
-        """The 16th, 50th and 84th of the distance in Mpc, under a flat prior."""
+    def percentiles(self, shares: np.ndarray = SHARES) -> np.ndarray:
+        """Of the distance in Mpc, under a flat prior; by default the 16th, 50th and 84th."""
         grid = distance_grid(self.z_lens, self.z_source)
-        return quantiles(grid[::-1], (grid * np.exp(self.log_likelihood))[::-1], SHARES)
+        return quantiles(grid[::-1], (grid * np.exp(self.log_likelihood))[::-1], shares)
 
     def at(self, omega_m: np.ndarray) -> np.ndarray:
         """The log likelihood on LOG_H0, with a row for each matter density."""

@@ -4,16 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load, save
+
+from sbi_lens.cosmography.blinding import is_blinded, seal, unseal
 from sbi_lens.cosmography.distances import Distance
+from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.engine.blocks import finished_blocks, receipt_path
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.tensor_files import read_tensors, write_tensors
+from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.verdict import OK
 
-
-def summary_of(receipt: dict[str, Any]) -> dict[str, Any]:
-    """A lens's row of lenses.csv, but for its distance."""
-    return {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
+_SECRETS, _SEALED = ("distance.", "draw.ddt_"), "sealed"
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,33 @@ class LensFiles:
         return read_json(receipt_path(self.folder, row))
 
     def write(self, row: int, arrays: Columns) -> None:
-        write_tensors(self._arrays(row), "result", {}, arrays)
+        """In a blinded folder, distances are sealed."""
+        secrets = {k: v.contiguous() for k, v in arrays.items() if k.startswith(_SECRETS)}
+        if secrets and is_blinded(self.result):
+            sealed = torch.frombuffer(bytearray(seal(save(secrets))), dtype=torch.uint8)
+            arrays = {k: v for k, v in arrays.items() if k not in secrets} | {_SEALED: sealed}
+        write_tensors(self._path(row), "result", {}, arrays)
 
     def read(self, row: int, group: str) -> Columns:
-        """The lens's `draw`, `picture` or `distance` arrays."""
-        arrays = read_tensors(self._arrays(row), "result")[1]
-        return {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{group}.")}
+        """The lens's `draw` or `picture` arrays, without any that are sealed."""
+        return _group(read_tensors(self._path(row), "result")[1], group)
 
-    def distance(self, row: int) -> Distance | None:
-        if not (arrays := self.read(row, "distance")):
-            return None
-        values = self.receipt(row)["values"]
-        table = arrays["log_likelihood"].double().numpy()
-        return Distance(values["z_lens"], values["z_source"], table)
+    def rewrite(self) -> None:
+        """After the folder has been blinded, or that has been lifted."""
+        for row in self.rows():
+            self.write(row, self._unsealed(row))
+
+    def evidence(self, row: int, receipt: dict[str, Any], prior: ScenePrior) -> Evidence:
+        """Its values are the lens's row of lenses.csv, but for the distance."""
+        values = {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
+        if values["status"] != OK:
+            return Evidence(values, None)
+        arrays, distance = self._unsealed(row), None
+        if table := _group(arrays, "distance"):
+            log_likelihood = table["log_likelihood"].double().numpy()
+            distance = Distance(values["z_lens"], values["z_source"], log_likelihood)
+        draws = {name: v for name, v in _group(arrays, "draw").items() if name in Evidence.USES}
+        return Evidence(values, distance, {name: v.clone() for name, v in draws.items()}, prior)
 
     def rows(self) -> list[int]:
         """Those that are finished."""
@@ -48,7 +66,16 @@ class LensFiles:
 
     def forget(self, row: int) -> None:
         receipt_path(self.folder, row).unlink()
-        self._arrays(row).unlink(missing_ok=True)
+        self._path(row).unlink(missing_ok=True)
 
-    def _arrays(self, row: int) -> Path:
+    def _unsealed(self, row: int) -> Columns:
+        arrays = read_tensors(self._path(row), "result")[1]
+        sealed = arrays.pop(_SEALED, None)
+        return arrays if sealed is None else arrays | load(unseal(sealed.numpy().tobytes()))
+
+    def _path(self, row: int) -> Path:
         return self.folder / f"{row}.safetensors"
+
+
+def _group(arrays: Columns, group: str) -> Columns:
+    return {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{group}.")}

@@ -11,7 +11,11 @@ from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.errors import InputError
 
-POWER_LAW = "Every lens is taken to be a power law with shear, with no mass sheet of its own."
+_POWER_LAW = (
+    "Every lens is assumed to be a power law: with no velocity dispersions, a mass sheet of its "
+    "own would move H0 unseen."
+)
+_H0_LABELS = {"h0": "with the mass sheet free", "h0_power_law": "if every lens is a power law"}
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,22 @@ class LensResult:
             f"{summary['n_lenses_ok']:,} of {summary['n_lenses']:,} lenses are ok, and "
             f"{summary['n_lenses_in_h0']:,} give a distance."
         ]
-        if h0 := self.parameters.get("h0"):
-            lines.append(
-                f"H0 = {h0['median']:.2f} +{h0['upper'] - h0['median']:.2f} "
-                f"-{h0['median'] - h0['lower']:.2f} km/s/Mpc "
-                f"({self.posterior.sigma('h0') / h0['median']:.2%})"
-            )
+        both = bool(summary.get("n_lenses_with_dispersion"))
+        for name, label in _H0_LABELS.items():
+            ending = f", {label}" * both
+            if h0 := self.parameters.get(name):
+                lines.append(
+                    f"H0 = {h0['median']:.2f} +{h0['upper'] - h0['median']:.2f} "
+                    f"-{h0['median'] - h0['lower']:.2f} km/s/Mpc "
+                    f"({self.posterior.sigma(name) / h0['median']:.2%}){ending}"
+                )
+            elif f"{name}_offset" in self.parameters:
+                error = self.posterior.sigma(f"{name}_offset")
+                lines.append(f"H0 is blinded, and known to {error:.2%}{ending}")
+        lines += [_POWER_LAW] * (self._has_models and summary["n_lenses_in_h0"] > 0 and not both)
         if metrics:
             lines.append(
-                f"Against the true {summary['true_h0']:g}, per lens: mean bias "
+                f"Against the true {summary['true_h0']:g}, per lens as a power law: mean bias "
                 f"{metrics['accuracy']:+.1%}, mean error {metrics['precision']:.1%} "
                 f"(median {metrics['median_precision']:.1%}), chi2 {metrics['goodness']:.2f}."
             )
@@ -71,12 +82,17 @@ class LensResult:
             f"{name} = {p['median']:.3f} +{p['upper'] - p['median']:.3f} "
             f"-{p['median'] - p['lower']:.3f}"
             for name, p in self.parameters.items()
-            if name != "h0"
+            if not name.startswith("h0")
         ]
         warnings = [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(
             [*self.headline, *others, *warnings, f"Report: {self.path / 'report.html'}"]
         )
+
+    @property
+    def _has_models(self) -> bool:
+        """A published distance rests on its authors' assumptions, not on ours."""
+        return bool(self.lenses["theta_e"].notna().any())
 
     def _row(self, lens: str | int) -> int:
         rows = np.flatnonzero(

@@ -11,6 +11,6 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-def off_by_default(**limits: float) -> Any:
-    """A field that is 0 unless set, and only then part of an artefact's provenance."""
-    return Field(0.0, exclude_if=lambda value: value == 0, **cast(Any, limits))
+def off_by_default(default: float = 0.0, **limits: float) -> Any:
+    """A field that only when set to another value is part of an artefact's provenance."""
+    return Field(default, exclude_if=lambda value: value == default, **cast(Any, limits))

@@ -2,6 +2,7 @@
 
 Each image's position and magnitude are parameters of their own, so no solver runs inside a fit. The
 source is placed relative to where the images' rays land, a shift that leaves volumes unchanged.
+Without a quasar the images are fixed `anchors`, near those of the source's centre.
 """
 
 import math
@@ -22,7 +23,9 @@ _OTHER_SCALE = 0.1
 
 
 class Coordinates:
-    def __init__(self, prior: ScenePrior, n_images: int, image_columns: tuple[str, ...]) -> None:
+    def __init__(self, prior: ScenePrior, anchors: Tensor, image_columns: tuple[str, ...]) -> None:
+        n_images, image_columns = len(anchors), image_columns * prior.quasar
+        self._anchors = anchors
         self.prior, self.names, self._independent = prior, prior.free, prior.independent
         self._n_images, self._image_columns = n_images, image_columns
         draws = self._plain(prior.sample(Random(0, "moments"), 2000))
@@ -31,7 +34,11 @@ class Coordinates:
         self.scales = torch.tensor([_scale(name) for name in every], dtype=torch.float64)
 
     def point_of(self, scene: Columns) -> Tensor:
-        plain = self._plain(scene | as_columns("source", 0 * point(scene, "source")))
+        offset = 0 * point(scene, "source")
+        if not self.prior.quasar:
+            rays = quasar_rays(scene | as_columns("image", self._anchors[None]))
+            offset = point(scene, "source") - rays.source.mean(1)
+        plain = self._plain(scene | as_columns("source", offset))
         return torch.cat([plain, *(scene[name] for name in self._image_columns)], 1)[0]
 
     def scenes(self, points: Tensor) -> tuple[Columns, Rays]:
@@ -40,7 +47,10 @@ class Coordinates:
         scene = dict(zip(self.names, plain.T.contiguous(), strict=True))
         scene |= {name: scene[name].exp() for name in _LOGARITHMIC if name in scene}
         scene = self._independent.complete(scene)
-        scene |= dict(zip(self._image_columns, images.split(self._n_images, 1), strict=True))
+        if self.prior.quasar:
+            scene |= dict(zip(self._image_columns, images.split(self._n_images, 1), strict=True))
+        else:
+            scene |= as_columns("image", self._anchors.repeat(len(points), 1))
         rays = quasar_rays(within_limits(scene))
         return scene | as_columns("source", point(scene, "source") + rays.source.mean(1)), rays
 

@@ -34,6 +34,7 @@ class Cutout:
     position_error: float | None = None  # None: the positions are only rough
     rendering: Rendering = "accurate"
     exact_psf: bool = False
+    quasar: bool | None = None  # None: not known
     centre: complex = 0j  # of these pixels, if they are part of the whole
 
     @cached_property

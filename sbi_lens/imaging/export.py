@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from sbi_lens.engine.columns import Columns
 from sbi_lens.imaging.scene import galaxy, point
@@ -30,18 +31,17 @@ def to_lenstronomy(
 
     galaxy_mass = {name: value[name] for name in ("gamma", "e1", "e2", "center_x", "center_y")}
     shear = {name: value[name] for name in ("gamma1", "gamma2")}
-    quasar = {
-        "ra_image": value["image_x"],
-        "dec_image": value["image_y"],
-        "point_amp": counts(scene["image_mag"][0], zero_point).tolist(),
-    }
+    quasars = [
+        {"ra_image": value["image_x"], "dec_image": value["image_y"], "point_amp": flux.tolist()}
+        for flux in counts(scene.get("image_mag", torch.empty(0)), zero_point)
+    ]
     corner = to_sky @ (1 - np.array(shape[::-1])) / 2
     return {
         "kwargs_model": {
             "lens_model_list": ["EPL", "SHEAR"],
             "lens_light_model_list": ["SERSIC_ELLIPSE"],
             "source_light_model_list": ["SERSIC_ELLIPSE"],
-            "point_source_model_list": ["LENSED_POSITION"],
+            "point_source_model_list": ["LENSED_POSITION"] * len(quasars),
         },
         "kwargs_params": {
             "kwargs_lens": [
@@ -50,7 +50,7 @@ def to_lenstronomy(
             ],
             "kwargs_lens_light": [sersic("light", "light")],
             "kwargs_source": [sersic("host", "source")],
-            "kwargs_ps": [quasar],
+            "kwargs_ps": quasars,
         },
         "kwargs_pixel_grid": {
             "transform_pix2angle": to_sky.tolist(),

@@ -1,5 +1,7 @@
 """One cutout to the posterior of its lens, with a verdict."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -17,15 +19,20 @@ from sbi_lens.imaging.delays import Delays, match_labels
 from sbi_lens.imaging.fit_settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.guide import Guide, consult
 from sbi_lens.imaging.network import ImageEstimator
-from sbi_lens.imaging.peaks import Peaks, find_peaks, rough_centre
-from sbi_lens.imaging.refine import allowed_chi2, best_model
+from sbi_lens.imaging.peaks import Peaks, find_peaks, rough_centre, shows_quasar
+from sbi_lens.imaging.refine import Model, allowed_chi2, best_arcs, best_model
 from sbi_lens.imaging.scene import fermat_potentials, point
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.imaging.starts import starting_scenes, with_amplitudes
+from sbi_lens.imaging.starts import (
+    likeliest_draw,
+    starting_scenes,
+    with_amplitudes,
+    with_source_images,
+)
 from sbi_lens.imaging.target import NeuralTarget, Target, missing_images, model_image
 
 _SEARCHED, _LEAST_REACH, _REACH = 10.0, 3.6, 2.4  # arcsec, arcsec, and Einstein radii
-_LEAST_PIXELS = 200
+_ARC_REACH, _LEAST_PIXELS = 1.9, 200
 _NEAR_CENTRE = 0.25  # arcsec
 _PEAK_ERROR, _UNSEEN_ERROR = 0.15, 2.0  # of an image's position, in sigmas of the PSF's core
 
@@ -41,54 +48,104 @@ class LensFit:
 
 @dataclass(frozen=True)
 class LensFitter:
-    estimator: ImageEstimator
+    estimator: Callable[[bool], ImageEstimator]  # for lenses with a quasar, or without
     method: Method
     prior: ScenePrior
     tolerances: Tolerances
     sampling: LensSampling
 
     def __call__(self, cutout: Cutout, random: Random) -> LensFit:
+        """Where it is not known whether the source is a quasar, the likelier is tried first."""
         if cutout.good.sum() < _LEAST_PIXELS:
             return LensFit(f"no data: fewer than {_LEAST_PIXELS} pixels are usable")
+        given = cutout.positions[cutout.positions.isfinite()]
+        cutout = cutout.around(complex(given.mean()) if len(given) else cutout.centre, _SEARCHED)
+        if cutout.quasar is not None:
+            return self._fit(cutout, cutout.quasar, random)
+        if len(given) or not self.prior.quasar:
+            return self._fit(cutout, bool(len(given)), random)
+        likelier = shows_quasar(cutout)
+        first = self._fit(cutout, likelier, random)
+        # The network alone does not judge the pixels, and so could not tell the two apart.
+        if first.status == verdict.OK or self.method == "neural":
+            return first
+        second = self._fit(cutout, not likelier, random)
+        if second.status == verdict.OK:
+            return second
+        nothing = (verdict.NO_QUASAR, verdict.NO_ARCS)
+        found = [fit for fit in (first, second) if not fit.status.startswith(nothing)]
+        neither = LensFit(f"{verdict.NO_QUASAR}, and no arcs", pictures=first.pictures)
+        return min(found, key=lambda fit: fit.diagnostics.get("chi2", math.inf), default=neither)
+
+    def _fit(self, cutout: Cutout, quasar: bool, random: Random) -> LensFit:
+        fitter = replace(self, prior=self.prior.model_copy(update={"quasar": quasar}))
         try:
             with torch.inference_mode():
-                cutout, guide, peaks = self._look_at(cutout)
-                if not (starts := starting_scenes(cutout, guide, peaks)):
-                    raise Unfit("no quasar images found")
-                if self.method == "neural":
-                    return self._by_network(cutout, guide, peaks, _as_given(cutout, starts), random)
-                return self._by_pixels(cutout, starts, random)
+                return (fitter._fit_quasar if quasar else fitter._fit_arcs)(cutout, random)
         except Unfit as reason:
             return LensFit(
                 str(reason), pictures={"data": (cutout.image / cutout.blank_noise).cpu()}
             )
 
+    def _fit_quasar(self, cutout: Cutout, random: Random) -> LensFit:
+        cutout, guide, peaks = self._look_at(cutout)
+        if not (starts := starting_scenes(cutout, guide, peaks)):
+            raise Unfit(verdict.NO_QUASAR)
+        if self.method == "refined":
+            return self._by_pixels(best_model(cutout, starts, self.prior, self.tolerances), random)
+        start = _as_given(cutout, starts)
+        images = _measured_images(cutout, peaks, point(start, "image")[0])
+        return self._by_network(cutout, guide, start, *images, random)
+
+    def _fit_arcs(self, cutout: Cutout, random: Random) -> LensFit:
+        """Nothing but the network says how large the ring is, so it is shown several zooms."""
+        network, centre = self.estimator(False), rough_centre(cutout)
+        small, usual, large = network.usual("theta_e")
+        guides = [
+            consult(network, cutout, centre, size) for size in (usual, 0.99 * small, 1.01 * large)
+        ]
+        guide = guides[0]
+        reach = max(_LEAST_REACH, _ARC_REACH * guide.best["theta_e"].item())
+        cutout = cutout.around(point(guide.best, "center").item(), reach)
+        if self.method == "neural":
+            start = with_source_images(guide.best)
+            anchors = point(start, "image")[0]
+            return self._by_network(
+                cutout, guide, start, anchors, torch.ones_like(anchors.real), random
+            )
+        starts = [guide.best, likeliest_draw(cutout, guide, random), *(g.best for g in guides[1:])]
+        return self._by_pixels(best_arcs(cutout, starts, self.prior, self.tolerances), random)
+
     def _look_at(self, cutout: Cutout) -> tuple[Cutout, Guide, Peaks]:
         """The part of the cutout with the lens, and what the network and a filter see there."""
         given = cutout.positions[cutout.positions.isfinite()]
-        cutout = cutout.around(complex(given.mean()) if len(given) else cutout.centre, _SEARCHED)
         centre = rough_centre(cutout)
         peaks = find_peaks(cutout, centre)
         if not len(peaks.positions):
-            raise Unfit("no quasar images found")
+            raise Unfit(verdict.NO_QUASAR)
         images = given if len(given) > 1 else peaks.away_from(centre, _NEAR_CENTRE).positions[:2]
         size = float((images - centre).abs().mean().nan_to_num(1.0))
-        guide = consult(self.estimator, cutout, centre, size)
+        guide = consult(self.estimator(True), cutout, centre, size)
         reach = max(_LEAST_REACH, _REACH * max(size, guide.best["theta_e"].item()))
         return cutout.around(point(guide.best, "center").item(), reach), guide, peaks
 
-    def _by_pixels(self, cutout: Cutout, starts: list[Columns], random: Random) -> LensFit:
-        model = best_model(cutout, starts, self.prior, self.tolerances)
+    def _by_pixels(self, model: Model, random: Random) -> LensFit:
+        cutout = model.target.cutout
         fault = verdict.pixel_fault(model, allowed_chi2(cutout, self.tolerances))
         return _with_pixels(
             self._finish(model.target, model.mode, fault, random), cutout, model.pulls
         )
 
     def _by_network(
-        self, cutout: Cutout, guide: Guide, peaks: Peaks, start: Columns, random: Random
+        self,
+        cutout: Cutout,
+        guide: Guide,
+        start: Columns,
+        positions: Tensor,
+        errors: Tensor,
+        random: Random,
     ) -> LensFit:
-        positions, errors = _measured_images(cutout, peaks, point(start, "image")[0])
-        coordinates = Coordinates(self.prior, len(positions), NeuralTarget.COLUMNS)
+        coordinates = Coordinates(self.prior, positions, NeuralTarget.COLUMNS)
         astrometry = self.tolerances.astrometry
         target = NeuralTarget(cutout, coordinates, astrometry, None, guide, positions, errors)
         fit = self._finish(target, target.mode_from(coordinates.point_of(start)), None, random)
@@ -105,13 +162,14 @@ class LensFitter:
         excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
         try:
             _stop_at(
-                verdict.coverage_fault(target.cutout, best)
+                (None if target.quasar else verdict.arc_fault(target.cutout, best, scenes))
+                or verdict.coverage_fault(target.cutout, best)
                 or fault
                 or verdict.prior_fault(self.prior, best, scenes)
                 or verdict.constraint_fault(target, mode)
                 or verdict.count_fault(excess)
             )
-            delays = Delays.tie(target.cutout, point(best, "image")[0])
+            delays = Delays.tie(target.cutout, point(best, "image")[0]) if target.quasar else None
             target = replace(target, delays=delays, near_caustic=excess > 0)
             if delays:
                 timed = target.mode_from(mode.point, mode.axes)

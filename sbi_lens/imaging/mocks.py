@@ -1,4 +1,4 @@
-"""Mock lensed quasars: scenes, their images and delays, and noise-free pixels."""
+"""Mock lenses: scenes, their images and delays, and noise-free pixels."""
 
 import math
 from functools import lru_cache
@@ -12,14 +12,15 @@ from torch import Tensor
 from sbi_lens.engine.columns import Columns, concatenate, n_rows, take
 from sbi_lens.engine.priors import Normal, Variable, draw
 from sbi_lens.engine.random import Random
-from sbi_lens.engine.settings import Settings
+from sbi_lens.engine.settings import Settings, off_by_default
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.camera import Camera
 from sbi_lens.imaging.instrument import CONDITIONS, Instrument
 from sbi_lens.imaging.psf import Psf, blur
 from sbi_lens.imaging.scene import as_columns, fermat_potentials, quasar_rays, solve
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.physics.distances import DAYS, time_delay_distance
+from sbi_lens.physics.distances import DAYS, source_distance_ratio, time_delay_distance
+from sbi_lens.physics.jeans import Aperture, dispersion
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 
 _SAMPLES_PER_BATCH = {"coarse": 2**22, "accurate": 2**19}
@@ -38,6 +39,13 @@ class Universe(Settings):
     delay_err: float = Field(0.25, gt=0)  # days
     position_err: float = Field(0.005, gt=0)  # arcsec
     min_magnification: float = Field(2.0, ge=0)  # of all images together
+    mu_lambda: float = off_by_default(1.0, ge=0.3, le=2)  # the internal mass sheet
+    sigma_lambda: float = off_by_default(ge=0, le=0.3)
+    sigma_v_err: float = off_by_default(ge=0, le=0.3)  # relative; with 0 there are no dispersions
+    mu_anisotropy: float = off_by_default(ge=-1.3, le=1.5)  # log10 of r_ani over the light's radius
+    sigma_anisotropy: float = off_by_default(ge=0, le=0.6)
+    aperture_radius: float = off_by_default(0.75, ge=0.02, le=30)  # arcsec
+    sigma_v_seeing: float = off_by_default(0.7, ge=0, le=5)
 
 
 class ImageSimulator(Settings):
@@ -80,9 +88,30 @@ class ImageSimulator(Settings):
         z_source = draw(universe.z_source, random, n, above=z_lens + _LEAST_Z_GAP)
         scene["ddt"] = time_delay_distance(z_lens, z_source, universe.h0, universe.omega_m)
         scene["kappa_ext"] = 1 - 1 / (1 + universe.kappa_ext_err * random.normal(n))
-        scene["dt"] = DAYS * (scene["ddt"] * (1 - scene["kappa_ext"]))[:, None] * scene.pop("lag")
         pull_x, pull_y, pull_dt = random.normal(3, n, MAX_IMAGES)
         pull_dt[:, 0] = 0
+        seeds, (pull_sheet, pull_orbits, pull_dispersion) = random.seeds(n), random.normal(3, n)
+        sheet = 1 - scene["kappa_ext"]  # it changes no pixel, since the source scales with it
+        if (universe.mu_lambda, universe.sigma_lambda) != (1, 0):
+            scene["lambda"] = (universe.mu_lambda + universe.sigma_lambda * pull_sheet).clamp(
+                min=0.05
+            )
+            sheet = sheet * scene["lambda"]
+        scene["dt"] = DAYS * (scene["ddt"] * sheet)[:, None] * scene.pop("lag")
+        if universe.sigma_v_err:
+            scene["anisotropy"] = 10 ** (
+                universe.mu_anisotropy + universe.sigma_anisotropy * pull_orbits
+            )
+            aperture = Aperture(2 * universe.aperture_radius, universe.sigma_v_seeing)
+            theta_e, gamma, radius = (scene[k] for k in ("theta_e", "gamma", "light_radius"))
+            scene["sigma_v"] = dispersion(
+                theta_e, gamma, radius, scene["anisotropy"], aperture.weights()
+            )
+            scene["sigma_v"] *= torch.sqrt(
+                sheet * source_distance_ratio(z_lens, z_source, universe.omega_m)
+            )
+            seen["sigma_v_err"] = universe.sigma_v_err * scene["sigma_v"]
+            seen["sigma_v"] = scene["sigma_v"] + seen["sigma_v_err"] * pull_dispersion
         seen |= {
             "z_lens": z_lens,
             "z_source": z_source,
@@ -90,7 +119,7 @@ class ImageSimulator(Settings):
             "y": scene["image_y"] + universe.position_err * pull_y,
             "dt": scene["dt"] + universe.delay_err * pull_dt,
             "noise_free": pixels,
-            "noise_seed": random.seeds(n),
+            "noise_seed": seeds,
         }
         return seen | {f"true_{name}": values for name, values in scene.items()}
 

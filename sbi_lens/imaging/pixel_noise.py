@@ -32,7 +32,8 @@ class PixelNoise:
     def around(cls, cutout: Cutout, scene: Columns, psf_error: float) -> "PixelNoise":
         """With the errors to expect of a model close to this scene."""
         images = point(scene, "image")[0]
-        flux = counts(scene["image_mag"], cutout.zero_point).float()[0, :, None, None]
+        magnitudes = scene.get("image_mag", torch.full_like(scene["image_x"], DARK))
+        flux = counts(magnitudes, cutout.zero_point).float()[0, :, None, None]
         rows, columns = cutout.image.shape
         middle = cutout.grid[(rows - 1) // 2, (columns - 1) // 2]
         places = torch.cat([images, middle[None]]).to(torch.complex64)

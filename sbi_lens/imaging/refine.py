@@ -1,7 +1,8 @@
 """From starting scenes to the best model of the pixels."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -15,7 +16,7 @@ from sbi_lens.imaging.fit_settings import Tolerances
 from sbi_lens.imaging.pixel_noise import PixelNoise
 from sbi_lens.imaging.scene import as_columns, point, quasar_rays
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.imaging.starts import with_amplitudes
+from sbi_lens.imaging.starts import with_amplitudes, with_source_images
 from sbi_lens.imaging.target import PixelTarget, missing_images, model_image
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 
@@ -23,6 +24,7 @@ _MOST_TRIES, _MOST_TENSION = 5, 30.0
 _VANISHED = 1.5  # magnitudes
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
+_ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
 _CHANCE = 4.5  # sigma
 _RING = 1.6  # Einstein radii
 
@@ -95,13 +97,26 @@ def best_model(
     return min(fitting or tried, key=_badness)
 
 
+def best_arcs(
+    cutout: Cutout, starts: Iterable[Columns], prior: ScenePrior, tolerances: Tolerances
+) -> Model:
+    """Without a quasar: tries starts until one fits, and has a source with several images."""
+    tried = []
+    for start in starts:
+        tried.append(model := _descend(cutout, with_source_images(start), prior, tolerances))
+        fits = model.misfit(allowed_chi2(cutout, tolerances)) is None and not model.strained
+        if fits and model.scene["image_x"].shape[1] > 1:
+            return model
+    return min(tried, key=_badness)
+
+
 def allowed_chi2(cutout: Cutout, tolerances: Tolerances) -> float:
     """A simulator's own images must fit to the noise."""
     return 1.0 if cutout.exact_psf else tolerances.max_chi2
 
 
 def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tolerances) -> Model:
-    coordinates = Coordinates(prior, start["image_x"].shape[1], PixelTarget.COLUMNS)
+    coordinates = Coordinates(prior, point(start, "image")[0], PixelTarget.COLUMNS)
     noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
     start_point = coordinates.point_of(with_amplitudes(cutout, start, noise))
     # A double's outer image is its minimum, even if the start has it beyond a critical curve.
@@ -110,11 +125,29 @@ def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tole
     astrometry = max(_FIRST_ASTROMETRY, tolerances.astrometry)
     loose = PixelTarget(cutout, coordinates, astrometry, None, PixelNoise(noise), parities)
     rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
-    final = PixelNoise(cutout.noise)
+    return _polish(rough, tolerances) if prior.quasar else _polish_arcs(rough, tolerances)
+
+
+def _polish(rough: Model, tolerances: Tolerances) -> Model:
+    cutout, final = rough.target.cutout, PixelNoise(rough.target.cutout.noise)
     if not cutout.exact_psf:
         final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
-    target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, final)
+    target = PixelTarget(cutout, rough.target.coordinates, tolerances.astrometry, None, final)
     return Model(target, target.mode_from(rough.mode.point, rough.mode.axes))
+
+
+def _polish_arcs(model: Model, tolerances: Tolerances) -> Model:
+    """The source's cusp is rendered finely only near the anchors, so they follow its images."""
+    for _ in range(_ANCHORINGS):
+        scene = with_source_images(model.scene)
+        images, prior = point(scene, "image")[0], model.target.coordinates.prior
+        coordinates = Coordinates(prior, images, PixelTarget.COLUMNS)
+        moved = replace(model.mode, point=coordinates.point_of(scene))
+        model = _polish(Model(replace(model.target, coordinates=coordinates), moved), tolerances)
+        found = point(with_source_images(model.scene), "image")[0]
+        if found.shape == images.shape and (found - images).abs().max() < _ANCHORED:
+            break
+    return model
 
 
 def _badness(model: Model) -> float:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns, concatenate, take
+from sbi_lens.engine.random import Random
 from sbi_lens.imaging.cutout import Cutout
 from sbi_lens.imaging.guide import Guide
 from sbi_lens.imaging.peaks import Peaks
 from sbi_lens.imaging.scene import DARK, as_columns, point, quasar_rays, solve
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 
-_MOST_PEAKS, _STEPS = 6, 6
+_MOST_PEAKS, _STEPS, _DRAWS = 6, 6, 64
 _GUIDE_WIDENING = 1.5
 _UNEXPLAINED = 60.0  # chi2 for a peak or an image as strong as the strongest, without the other
 _UNSOLVED = 15.0
@@ -65,22 +66,43 @@ def starting_scenes(cutout: Cutout, guide: Guide, peaks: Peaks) -> list[Columns]
 
 def with_amplitudes(cutout: Cutout, scene: Columns, noise: Tensor) -> Columns:
     """The scene with the magnitudes that fit the pixels best for its shapes."""
-    gain = 2.5 * quasar_rays(scene).magnification.abs().log10()
-    guess = torch.cat([scene["light_mag"], scene["host_mag"], scene["quasar_mag"] - gain[0]])
+    quasar, gain = "quasar_mag" in scene, 2.5 * quasar_rays(scene).magnification.abs().log10()
+    images = [scene["quasar_mag"] - gain[0]] if quasar else []
+    guess = torch.cat([scene["light_mag"], scene["host_mag"], *images])
+
+    def named(magnitudes: Tensor) -> Columns:
+        galaxies = {"light_mag": magnitudes[:, 0], "host_mag": magnitudes[:, 1]}
+        return galaxies | ({"image_mag": magnitudes[:, 2:]} if quasar else {})
+
     alone = torch.where(torch.eye(len(guess), device=guess.device) > 0, guess, DARK)
-    parts = take(scene, guess.new_zeros(len(guess), dtype=torch.long))
-    parts |= {"light_mag": alone[:, 0], "host_mag": alone[:, 1], "image_mag": alone[:, 2:]}
+    parts = take(scene, guess.new_zeros(len(guess), dtype=torch.long)) | named(alone)
     design = (cutout.camera.render(parts) / noise).flatten(1).double()
     data = (cutout.image / noise).flatten().double()
     weak = 10 * torch.eye(len(guess), device=guess.device)  # keeps a blended pair near the guess
     factors = torch.linalg.solve(design @ design.T + weak, design @ data + weak.diag())
     magnitudes = (guess - 2.5 * factors.clamp(min=_LEAST_SHARE).log10())[None]
-    return scene | {
-        "light_mag": magnitudes[:, 0],
-        "host_mag": magnitudes[:, 1],
-        "image_mag": magnitudes[:, 2:],
-        "quasar_mag": (magnitudes[:, 2:] + gain).mean(1),
-    }
+    unlensed = {"quasar_mag": (magnitudes[:, 2:] + gain).mean(1)} if quasar else {}
+    return scene | named(magnitudes) | unlensed
+
+
+def likeliest_draw(cutout: Cutout, guide: Guide, random: Random) -> Columns:
+    """Of some draws of a lens without a quasar, the one whose arcs best match the pixels."""
+    scenes = guide.scenes(random.normal(_DRAWS, len(guide.mean)).double())
+    scenes |= as_columns("image", solve(scenes)[0][:, :MAX_IMAGES])
+    noise, dark = torch.hypot(cutout.noise, 0.1 * cutout.image), scenes["host_mag"] + DARK
+    parts = [cutout.camera.render(scenes | {f"{name}_mag": dark}) for name in ("host", "light")]
+    design, data = (torch.stack(parts, 1) / noise).flatten(2), (cutout.image / noise).flatten()
+    match = design @ data
+    amplitudes = torch.linalg.solve(design @ design.mT + torch.eye(2).to(data), match)
+    return take(scenes, (amplitudes * match).sum(1).nan_to_num(0.0).argmax()[None])
+
+
+def with_source_images(scene: Columns) -> Columns:
+    """One row, with the images of its source's centre. There is always at least one."""
+    images = solve(scene)[0][0, :MAX_IMAGES]
+    images = images[images.isfinite()]
+    outer = point(scene, "center") + point(scene, "source") + scene["theta_e"]
+    return scene | as_columns("image", (images if len(images) else outer)[None])
 
 
 def _through(guide: Guide, points: Tensor, weights: Tensor) -> tuple[Columns, Tensor]:

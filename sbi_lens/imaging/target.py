@@ -33,6 +33,10 @@ class Target(ABC):
     # Whether scenes that predict more images must be ruled out, which takes the solver.
     near_caustic: bool = field(default=False, kw_only=True)
 
+    @property
+    def quasar(self) -> bool:
+        return self.coordinates.prior.quasar
+
     def residuals(self, points: Tensor) -> Tensor:
         return torch.cat(list(self.terms(points).values()), 1)
 
@@ -43,7 +47,8 @@ class Target(ABC):
         """The residuals by name, with those of the data first."""
         scene, rays = self.coordinates.scenes(points)
         terms = self._data(scene, rays)
-        terms["rays"] = _flat((rays.source - point(scene, "source")[:, None]) / self.astrometry)
+        if self.quasar:
+            terms["rays"] = _flat((rays.source - point(scene, "source")[:, None]) / self.astrometry)
         terms["prior"] = self.coordinates.prior_pulls(scene)
         if self.delays:
             terms["delays"] = self.delays.residuals(fermat_potentials(scene, rays))
@@ -74,6 +79,8 @@ class PixelTarget(Target):
 
     def _data(self, scene: Columns, rays: Rays) -> Columns:
         pixels = self.noise.whiten(model_image(self.cutout, scene) - self.cutout.image)
+        if not self.quasar:
+            return {"pixels": pixels}
         gain = 0.4 * math.log(10) * (scene["quasar_mag"][:, None] - scene["image_mag"])
         anomaly = gain - rays.magnification.abs().log()
         if self.parities is not None:  # the logarithm is a wall at the critical curve
@@ -82,6 +89,8 @@ class PixelTarget(Target):
 
     def _log_factor(self, scene: Columns, rays: Rays) -> Tensor:
         """Rays miss in the source plane, and positions are in the image plane."""
+        if not self.quasar:
+            return torch.zeros_like(scene["gamma"])
         return -rays.magnification.abs().log().sum(1)
 
 
@@ -114,6 +123,8 @@ def model_image(cutout: Cutout, scene: Columns) -> Tensor:
 
 def missing_images(cutout: Cutout, scene: Columns) -> Tensor:
     """Where each lens predicts images that should be seen but that its scene lacks; else NaN."""
+    if "quasar_mag" not in scene:  # an arc is in the pixels, wherever it lies
+        return math.nan * point(scene, "image")
     scene = within_limits(scene)
     images, own = solve(scene)[0], point(scene, "image")
     gain = quasar_rays(scene | as_columns("image", images)).magnification.abs()

@@ -9,11 +9,13 @@ from sbi_lens.engine.least_squares import Mode
 from sbi_lens.imaging.coordinates import within_limits
 from sbi_lens.imaging.cutout import Cutout
 from sbi_lens.imaging.refine import Model
-from sbi_lens.imaging.scene import point
+from sbi_lens.imaging.scene import DARK, point
 from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.imaging.target import Target
 
 OK = "ok"
+NO_QUASAR, NO_ARCS = "no quasar images found", "no arcs found"
+_FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
 _RARE = 1e-6  # a good lens fails any one test this seldom
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
 _LEAST_EFFECTIVE_SHARE = 0.5
@@ -27,6 +29,16 @@ def pixel_fault(model: Model, allowed: float) -> str | None:
     if (misfit := model.misfit(allowed)) is not None:
         return f"poor fit: chi2 is {misfit:.2f} a pixel"
     return None
+
+
+def arc_fault(cutout: Cutout, best: Columns, scenes: Columns) -> str | None:
+    """For a lens with no quasar. Its source can also soak up what is left of the lens's light."""
+    arcs = cutout.camera.render(within_limits(best) | {"light_mag": best["light_mag"] + DARK})[0]
+    far = (cutout.grid - point(best, "center")).abs() > 0.5 * best["theta_e"]
+    unsure = scenes["theta_e"].std() / best["theta_e"]
+    if not ((arcs / cutout.noise)[far].norm() > _FAINTEST_ARCS and unsure < _MOST_UNSURE):
+        return NO_ARCS
+    return f"{NO_ARCS}: the source has one image" if best["image_x"].shape[1] < 2 else None
 
 
 def count_fault(excess: float) -> str | None:
@@ -59,7 +71,7 @@ def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
     for image in point(scene, "image")[0].tolist():
         row, column = cutout.place_of(image)
         if not (0 <= row <= rows - 1 and 0 <= column <= columns - 1):
-            return "cutout too small: a quasar image lies outside it"
+            return "cutout too small: an image lies outside it"
     return None
 
 

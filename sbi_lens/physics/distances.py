@@ -50,3 +50,9 @@ def time_delay_distance(
     """(1 + z_lens) D_l D_s / D_ls, in Mpc."""
     to_lens = comoving_distance(torch.zeros_like(z_lens), z_lens, h0, omega_m)
     return to_lens * (1 + to_lens / comoving_distance(z_lens, z_source, h0, omega_m)) / 1000
+
+
+def source_distance_ratio(z_lens: Tensor, z_source: Tensor, omega_m: float | Tensor) -> Tensor:
+    """D_s / D_ls, which does not depend on H0."""
+    to_lens = comoving_distance(torch.zeros_like(z_lens), z_lens, 1.0, omega_m)
+    return 1 + to_lens / comoving_distance(z_lens, z_source, 1.0, omega_m)

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from sbi_lens.cosmography.hubble import challenge_metrics
-from sbi_lens.cosmography.result import POWER_LAW, LensResult
+from sbi_lens.cosmography.hyper import MEANINGS
+from sbi_lens.cosmography.result import LensResult
 from sbi_lens.report.lens_figures import joint_figure, lenses_figure
 from sbi_lens.report.lens_page import CREDIT
 from sbi_lens.report.page import Picture, Section, Table, render
@@ -23,10 +24,9 @@ def experiment_page(
     """`fits` are under their labels."""
     n_lenses = next(iter(fits.values())).summary["n_lenses"]
     lead = [
-        f"{n_lenses:,} mock lensed quasars in a universe with H0 = {truth:g} km/s/Mpc. Each "
-        "fit has "
-        "its own report, with every lens, under fits/.",
-        POWER_LAW,
+        f"{n_lenses:,} mock lenses in a universe with H0 = {truth:g} km/s/Mpc. Each fit has its "
+        "own report, with every lens, under fits/.",
+        *next(iter(fits.values())).headline,
     ]
     timed = {label: fit for label, fit in fits.items() if "h0" in fit.parameters}
     joint = [
@@ -67,13 +67,26 @@ def experiment_page(
             [
                 Picture(
                     f"{label}: medians and 68% intervals.",
-                    lenses_figure(fit.lenses, fit.parameters["h0"], truth),
+                    lenses_figure(
+                        fit.lenses, fit.parameters.get("h0_power_law", fit.parameters["h0"]), truth
+                    ),
                 )
                 for label, fit in timed.items()
             ],
         ),
     ]
-    return render(title, lead, warnings, sections if timed else [], CREDIT)
+    shared = [
+        [label, name, interval(values), MEANINGS[name]]
+        for label, fit in fits.items()
+        for name, values in fit.parameters.items()
+        if name != "h0"
+    ]
+    table = Table(
+        "Medians and 68% intervals.", ["Fit", "Parameter", "Posterior", "Meaning"], shared
+    )
+    population = Section("The population", [table] * bool(shared))
+    sections = [sections[0], population, *sections[1:]] if timed else [population, sections[2]]
+    return render(title, lead, warnings, sections, CREDIT)
 
 
 def _metrics(lenses: pd.DataFrame, truth: float) -> list[str]:

@@ -22,6 +22,15 @@ SYMBOLS = {
     "sigma_gamma": r"$\sigma_\gamma$",
     "log_alpha_sps": r"$\log\,\alpha_{\rm sps}$",
     "sigma_alpha": r"$\sigma_\alpha$",
+    "h0": r"$H_0$ (km/s/Mpc)",
+    "h0_offset": r"$H_0$ offset",
+    "omega_m": r"$\Omega_{\rm m}$",
+    "mu_slope": r"$\mu_{\rm slope}$",
+    "sigma_slope": r"$\sigma_{\rm slope}$",
+    "mu_lambda": r"$\mu_\lambda$",
+    "sigma_lambda": r"$\sigma_\lambda$",
+    "mu_anisotropy": r"$\mu_{\rm ani}$ (dex)",
+    "sigma_anisotropy": r"$\sigma_{\rm ani}$ (dex)",
     "log_rs_ratio": r"$\Delta\log r_s$",
 }
 _CHECK_LABELS = {
@@ -35,11 +44,14 @@ _CHECK_LABELS = {
 def corner_figure(
     fits: dict[str, PopulationResult], names: list[str], truth: dict[str, float] | None = None
 ) -> Figure:
+    return draws_figure({label: fit.posterior.draws for label, fit in fits.items()}, names, truth)
+
+
+def draws_figure(
+    fits: dict[str, dict[str, np.ndarray]], names: list[str], truth: dict[str, float] | None = None
+) -> Figure:
     """68% and 95% contours: the first fit filled, and the others drawn over it."""
-    samples = [
-        np.column_stack([fit.posterior.draws[name].ravel() for name in names])
-        for fit in fits.values()
-    ]
+    samples = [np.column_stack([fit[name].ravel() for name in names]) for fit in fits.values()]
     limits = [np.percentile(draws, [0.1, 99.9], axis=0) for draws in samples]
     truths = [truth[name] for name in names] if truth else None
     extremes = np.vstack([*limits, *([truths] if truths else [])])

@@ -9,13 +9,16 @@ from scipy.stats import gaussian_kde
 from sbi_lens.engine.columns import Columns
 from sbi_lens.report.fit_figures import COLOURS
 
-H0 = r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)"
+_H0_LABELS = {
+    "h0": r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)",
+    "h0_offset": r"$H_0$ / median $-$ 1 (blinded)",
+}
 PULL_LIMIT = 5.0
 _NAMED_LENSES, _LARGEST_SIDE = 30, 128
 _KINDS = {2: "doubles", 4: "quads"}
 
 
-def joint_figure(draws: dict[str, np.ndarray], truth: float | None) -> Figure:
+def joint_figure(draws: dict[str, np.ndarray], truth: float | None, name: str = "h0") -> Figure:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axis = figure.subplots()
     for index, (label, values) in enumerate(draws.items()):
@@ -26,16 +29,18 @@ def joint_figure(draws: dict[str, np.ndarray], truth: float | None) -> Figure:
         axis.fill_between(grid, density, color=colour, alpha=0.15)
     if truth:
         axis.axvline(truth, color="black", linestyle="--", linewidth=0.8, label="truth")
-    axis.set(xlabel=H0, ylabel="posterior density", ylim=(0, None))
+    axis.set(xlabel=_H0_LABELS[name], ylabel="posterior density", ylim=(0, None))
     axis.legend(frameon=False)
     return figure
 
 
-def lenses_figure(lenses: pd.DataFrame, joint: dict[str, float], truth: float | None) -> Figure:
+def lenses_figure(
+    lenses: pd.DataFrame, joint: dict[str, float], truth: float | None, name: str = "h0"
+) -> Figure:
     """Each lens's own H0: by name if they are few, and otherwise by rank of precision."""
-    lenses = lenses.dropna(subset="h0")
+    lenses = lenses.dropna(subset=name)
     named = len(lenses) <= _NAMED_LENSES
-    lenses = lenses if named else lenses.sort_values("h0_err")
+    lenses = lenses if named else lenses.sort_values(f"{name}_err")
     figure = Figure(figsize=(10.5, 4.2 if named else 3.6), layout="constrained")
     axis, places = figure.subplots(), np.arange(1, len(lenses) + 1)
     kinds = lenses["n_images"].map(_KINDS).fillna("lenses").to_numpy()
@@ -43,8 +48,8 @@ def lenses_figure(lenses: pd.DataFrame, joint: dict[str, float], truth: float | 
         rows = kinds == kind
         axis.errorbar(
             places[rows],
-            lenses["h0"][rows],
-            lenses["h0_err"][rows],
+            lenses[name][rows],
+            lenses[f"{name}_err"][rows],
             fmt="o",
             color=COLOURS[index],
             markersize=4 if named else 2,
@@ -57,9 +62,9 @@ def lenses_figure(lenses: pd.DataFrame, joint: dict[str, float], truth: float | 
     if truth:
         axis.axhline(truth, color="black", linestyle="--", linewidth=0.8, label="truth", zorder=4)
     if named:
-        names = [name[:24] for name in lenses["name"]]
+        names = [text[:24] for text in lenses["name"]]
         axis.set_xticks(places, names, rotation=45, ha="right", parse_math=False)
-    axis.set(xlabel=None if named else "lenses, from the most precise", ylabel=H0)
+    axis.set(xlabel=None if named else "lenses, from the most precise", ylabel=_H0_LABELS[name])
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
 

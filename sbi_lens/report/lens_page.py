@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from sbi_lens.cosmography.hyper import MEANINGS
 from sbi_lens.cosmography.lens_files import LensFiles
-from sbi_lens.cosmography.result import POWER_LAW, LensResult
+from sbi_lens.cosmography.result import LensResult
 from sbi_lens.imaging.verdict import OK
+from sbi_lens.report.fit_figures import draws_figure
 from sbi_lens.report.lens_figures import (
     PULL_LIMIT,
     joint_figure,
@@ -20,7 +22,13 @@ from sbi_lens.report.tables import interval
 
 CREDIT = "The model is that of Park et al. 2021, ApJ 910, 39."
 _SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 600, 10
-_MEANINGS = {"h0": "Hubble constant (km/s/Mpc)", "omega_m": "Matter density"}
+_LISTED = {
+    "Slope": ("gamma", 3),
+    "Dispersion (km/s)": ("sigma_v", 0),
+    "Distance (Mpc)": ("ddt", 0),
+    "H0 (km/s/Mpc)": ("h0", 1),
+    "H0 offset": ("h0_offset", 3),
+}
 _METHODS = {
     "refined": "The network's models were refined with the exact likelihood of the pixels.",
     "neural": "The models are the network's alone, and were not checked against the pixels.",
@@ -30,34 +38,40 @@ _METHODS = {
 def lens_page(result: LensResult) -> str:
     settings, lead = result.summary["settings"], result.headline
     if result.from_images:
-        lead.append(f"{Path(settings['input']).name}: {_METHODS[settings['method']]} {POWER_LAW}")
-    sections = [_h0_section(result), _lenses_section(result), _settings_section(result)]
-    title = "Lens models and H0" if result.from_images else "H0 from time-delay distances"
+        lead.append(f"{Path(settings['input']).name}: {_METHODS[settings['method']]}")
+    sections = [_joint_section(result), _lenses_section(result), _settings_section(result)]
+    title = "Lens models" if result.from_images else "Lenses together"
+    title += " and H0" * (result.summary["n_lenses_in_h0"] > 0)
     return render(title, lead, result.warnings, sections, CREDIT)
 
 
-def _h0_section(result: LensResult) -> Section:
-    if "h0" not in result.parameters:
-        return Section("H0")
-    truth = result.summary["true_h0"]
-    rows = [[name, interval(values), _MEANINGS[name]] for name, values in result.parameters.items()]
-    return Section(
-        "H0",
-        [
-            Table(
-                "Medians and 68% intervals, in flat LCDM.",
-                ["Parameter", "Posterior", "Meaning"],
-                rows,
-            ),
-            Picture(
-                "All lenses together.", joint_figure({"joint": result.posterior.draws["h0"]}, truth)
-            ),
-            Picture(
-                "Each lens's own median and 68% interval.",
-                lenses_figure(result.lenses, result.parameters["h0"], truth),
-            ),
-        ],
+def _joint_section(result: LensResult) -> Section:
+    section, draws, truth = (
+        Section("All lenses together"),
+        result.posterior.draws,
+        result.summary["true_h0"],
     )
+    if not draws:
+        return section
+    rows = [[name, interval(values), MEANINGS[name]] for name, values in result.parameters.items()]
+    header = ["Parameter", "Posterior", "Meaning"]
+    section.parts.append(Table("Medians and 68% intervals, in flat LCDM.", header, rows))
+    end = "_offset" * bool(result.summary.get("blinded"))
+    power_law = next((k + end for k in ("h0_power_law", "h0") if k + end in draws), None)
+    if power_law:
+        curves = {"power law": draws[power_law]}
+        curves |= {"mass sheet free": draws["h0" + end]} if power_law != "h0" + end else {}
+        own = lenses_figure(result.lenses, result.parameters[power_law], truth, "h0" + end)
+        section.parts.extend(
+            [
+                Picture("The joint posterior.", joint_figure(curves, truth, "h0" + end)),
+                Picture("Each lens's own median and 68% interval, as a power law.", own),
+            ]
+        )
+    if len(names := [name for name in draws if "power_law" not in name]) > 1:
+        figure = draws_figure({"joint": draws}, names)
+        section.parts.append(Picture("68% and 95% contours.", figure))
+    return section
 
 
 def _lenses_section(result: LensResult) -> Section:
@@ -69,11 +83,12 @@ def _lenses_section(result: LensResult) -> Section:
         "lenses.csv."
     )
     if not result.from_images:
+        listed = {k: v for k, v in _LISTED.items() if v[0] in lenses and lenses[v[0]].notna().any()}
         rows = [
-            [lens["name"], lens["status"], _value(lens, "ddt", 0), _value(lens, "h0", 1)]
+            [lens["name"], lens["status"], *(_value(lens, *column) for column in listed.values())]
             for _, lens in shown.iterrows()
         ]
-        section.parts.append(Table(caption, ["Lens", "Status", "Distance (Mpc)", "H0"], rows))
+        section.parts.append(Table(caption, ["Lens", "Status", *listed], rows))
         return section
     if ok.sum() >= _LEAST_FOR_HISTOGRAMS:
         section.parts.append(Picture("The lenses that are ok.", quality_figure(lenses[ok])))
@@ -92,6 +107,7 @@ def _card(lens: pd.Series, files: LensFiles) -> Card:
         ("θE", _value(lens, "theta_e", 4)),
         ("slope", _value(lens, "gamma", 3)),
         ("H0", _value(lens, "h0", 1)),
+        ("H0 offset", _value(lens, "h0_offset", 3)),
         ("χ²", _value(lens, "chi2", 2)),
         ("efficiency", _value(lens, "efficiency", 2)),
     ]
@@ -104,7 +120,7 @@ def _card(lens: pd.Series, files: LensFiles) -> Card:
 
 
 def _value(lens: pd.Series, name: str, digits: int) -> str:
-    numbers = (lens[name], lens.get(f"{name}_err", math.nan))
+    numbers = (lens.get(name, math.nan), lens.get(f"{name}_err", math.nan))
     joint = "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}"
     return joint.join(f"{number:.{digits}f}" for number in numbers if not pd.isna(number))
 

@@ -140,7 +140,7 @@ def _job(
     if isinstance(settings, ImageConfig):
         images = None if mocks is None else load_as(ImageConfig, mocks)
         (images or settings).simulator("survey")
-        path = estimator_path(estimator, "images")
+        path = estimator_path(estimator, "images" if settings.prior.quasar else "galaxies")
         load_estimator(path, "images")
         options = validate(ImageFitOptions, asked, "options")
         return ImageTrial(n_lenses, path, target, settings, images, options)

@@ -23,6 +23,8 @@ _OTHER_NAMES = {
     "image": ("image_file", "cutout", "sci"),
     "noise": ("noise_file", "sigma", "rms"),
     "psf": ("psf_file",),
+    "sigma_v": ("veldisp", "vel_disp", "vdisp"),
+    "sigma_v_seeing": ("seeing", "fwhm"),
     "ddt": ("d_dt",),
 }
 

@@ -19,6 +19,7 @@ from sbi_lens.imaging.mock_cutouts import mock_cutout
 from sbi_lens.imaging.mocks import ImageSimulator
 from sbi_lens.imaging.psf import Psf
 from sbi_lens.workflows.fits_files import Frame, read_frame, read_psf
+from sbi_lens.workflows.image_catalogue import SOURCES
 
 _BORDER = 2  # pixels; drizzling and resampling spoil them
 _MASK_CENTRE, _CLEAR_MAJORITY = 1.5, 0.65  # arcsec, and a share of the pixels within it
@@ -65,6 +66,7 @@ def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
         torch.complex(numbers("x_{}"), numbers("y_{}")),
         numbers("dt_{}"),
         numbers("dt_{}_err"),
+        quasar=SOURCES[row["source_type"]],
     )
     return Observation(cutout, scale * np.eye(2) if frame.to_sky is None else frame.to_sky)
 

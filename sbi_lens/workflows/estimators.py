@@ -1,6 +1,7 @@
 """Finds and loads estimators, those that come with the package too."""
 
 import zlib
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -40,3 +41,28 @@ def _load(path: Path, _version: object, reads: Reads | None, device: torch.devic
         k.reads: k for k in (ColumnEstimator, ImageEstimator, PosteriorEstimator)
     }
     return kinds[reads or data_read_by(read_tensors(path, "estimator")[0])].load(path).to(device)
+
+
+@dataclass(frozen=True)
+class ImageNetworks:
+    """One for lensed quasars and one for galaxies. A user's own replaces that of its kind."""
+
+    quasars: Path
+    galaxies: Path
+    device: torch.device
+
+    @classmethod
+    def with_own(cls, given: str | Path | None, device: torch.device) -> "ImageNetworks":
+        quasar = given is None or load_estimator(given, "images").scenes.quasar
+        return cls(
+            estimator_path(given if quasar else None, "images"),
+            estimator_path(None if quasar else given, "galaxies"),
+            device,
+        )
+
+    def __call__(self, quasar: bool) -> Any:
+        return load_estimator(self.quasars if quasar else self.galaxies, "images", self.device)
+
+    @property
+    def checksum(self) -> int:
+        return checksum(self.quasars) ^ checksum(self.galaxies)

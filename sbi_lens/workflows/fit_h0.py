@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.lens_files import LensFiles, summary_of
+from sbi_lens.cosmography.blinding import is_blinded
+from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.hyper import JointPrior
+from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
+from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.imaging.verdict import OK
-from sbi_lens.report.lens_page import lens_page
 from sbi_lens.workflows.config import ConfigLike
 from sbi_lens.workflows.distance_tables import read_distances
 from sbi_lens.workflows.joint import image_settings, joint_result
-from sbi_lens.workflows.results import check_destination, load_as_result, save_result
+from sbi_lens.workflows.results import check_destination, load_as_result
 from sbi_lens.workflows.schema import REDSHIFTS, repeats
 from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.unblind import blind_folder, publish
 
 
 def fit_h0(
@@ -25,10 +28,14 @@ def fit_h0(
     omega_m: float | str | None = None,
     true_h0: float | None = None,
     columns: Mapping[str, str] | None = None,
+    blind: bool = False,
     seed: int | None = None,
     overwrite: bool = False,
 ) -> LensResult:
-    """Combine results of `fit_images`, or their folders, and tables of distances."""
+    """Combine results of `fit_images`, or their folders, and tables of distances.
+
+    The result is blinded if asked, or if any input is.
+    """
     settings, folder = image_settings(config, seed, omega_m), Path(out)
     sources = tuple(s.path if isinstance(s, LensResult) else s for s in sources)
     paths = [Path(source).resolve() for source in sources if isinstance(source, str | Path)]
@@ -36,35 +43,41 @@ def fit_h0(
         raise InputError("Give at least one input, and none twice: its lenses would count twice.")
     if folder.resolve() in paths:
         raise InputError(f"The results would replace the input, {folder}. Choose another --out.")
-    lenses, distances = list[dict[str, Any]](), list[Distance | None]()
+    lenses = list[Evidence]()
     origins, warnings, truths = [], [], set()
     for source in sources:
         check_destination(folder, overwrite, source)
         if isinstance(source, str | Path) and Path(source).is_dir():
             fitted, files = _fitted(Path(source)), LensFiles(Path(source))
-            rows = range(len(fitted.lenses))
-            lenses += [summary_of(files.receipt(row)) for row in rows]
-            distances += [files.distance(row) for row in rows]
+            prior, rows = (
+                ScenePrior(**fitted.summary["settings"]["prior"]),
+                range(len(fitted.lenses)),
+            )
+            lenses += [files.evidence(row, files.receipt(row), prior) for row in rows]
+            blind |= is_blinded(fitted.path)
             origins.append(str(source))
             truths.add(fitted.summary["true_h0"])
         else:
             read, published = read_distances(source, columns)
-            lenses += read.table[["name", *REDSHIFTS]].assign(status=OK).to_dict("records")
-            distances += published
+            values: Any = read.table[["name", *REDSHIFTS]].assign(status=OK).to_dict("records")
+            lenses += map(Evidence, values, published)
             origins.append(read.raw.origin)
             warnings += read.warnings
             truths.add(None)
     record = {"input": origins, "columns": dict(columns or {}), "seed": settings.seed}
-    record["model"] = settings.model.model_dump(mode="json", include={"h0", "omega_m"})
+    record["model"] = settings.model.model_dump(mode="json", include=set(JointPrior.model_fields))
     summary = {
         "analysis": "h0",
         "true_h0": true_h0 or (truths.pop() if len(truths) == 1 else None),
         "settings": record,
-        "warnings": list(dict.fromkeys(warnings + repeats([lens["name"] for lens in lenses]))),
+        "warnings": list(
+            dict.fromkeys(warnings + repeats([lens.values["name"] for lens in lenses]))
+        ),
     }
-    result = joint_result(folder, lenses, distances, settings, summary)
-    save_result(result, lens_page(result))
-    return result
+    result = joint_result(folder, lenses, settings, summary)
+    if blind:
+        blind_folder(folder)
+    return publish(result)
 
 
 def _fitted(folder: Path) -> LensResult:

@@ -1,30 +1,35 @@
 """An image catalogue or store to a model, a verdict and a distance for each lens, and H0."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.cosmography.lens_files import LensFiles, summary_of
+from sbi_lens.cosmography.joint_fit import TooFewDraws
+from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.blocks import map_blocks
+from sbi_lens.engine.blocks import Receipt, map_blocks
 from sbi_lens.engine.files import read_json, write_json
 from sbi_lens.engine.locks import exclusive
+from sbi_lens.engine.progress import log
+from sbi_lens.engine.tensor_files import read_tensors
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.imaging.fit_settings import Method
-from sbi_lens.report.lens_page import lens_page
+from sbi_lens.imaging.fit_settings import Method, Tolerances
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.config import ConfigLike, validate
-from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
+from sbi_lens.workflows.estimators import ImageNetworks
 from sbi_lens.workflows.image_catalogue import read_image_catalogue
 from sbi_lens.workflows.image_config import ImageFitOptions
 from sbi_lens.workflows.joint import image_settings, joint_result
 from sbi_lens.workflows.lens_job import UNREADABLE, LensJob, fingerprint
-from sbi_lens.workflows.results import FILES, check_destination, save_result
+from sbi_lens.workflows.results import FILES, check_destination
 from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.unblind import blind_folder, publish
 
 # Fewer lenses than these are done before a cluster would have started.
 _CLUSTER_MOCKS, _CLUSTER_CUTOUTS = 24, 4
 _SETTINGS = "settings.json"
+_MORE_DRAWS = (4, 16)  # times as many, for lenses whose draws the joint fit finds too few
 
 
 def fit_images(
@@ -37,6 +42,7 @@ def fit_images(
     true_h0: float | None = None,
     estimator: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    blind: bool = False,
     seed: int | None = None,
     workers: int | None = None,
     cluster: ClusterLike = None,
@@ -46,60 +52,73 @@ def fit_images(
     """Fit every lens of a file, a store, or a table, and write the result folder `out`.
 
     `omega_m` is a number or "free". With `true_h0`, which a store knows, the lenses are scored
-    against it. Called again after it was stopped, it fits only the lenses that are missing.
+    against it. With `blind`, H0 and distances stay hidden until `unblind`. Called again after it
+    was stopped, it fits only the lenses that are missing.
     """
     settings, folder = image_settings(config, seed, omega_m), Path(out)
     pool = choose_workers(workers, cluster, device)
     validate(ImageFitOptions, {"method": method}, "options")
     catalogue = read_image_catalogue(source, columns)
     check_destination(folder, overwrite, source)
-    job = LensJob(
-        settings,
-        method,
-        estimator_path(estimator, "images"),
-        LensFiles(folder.absolute()),
-        pool.device,
-    )
-    training = load_estimator(job.estimator, "images").provenance
-    if not settings.prior.quasar:
-        raise InputError(
-            "Only lensed quasars can be fitted. Leave quasar = false out of the config."
-        )
-    record: dict[str, Any] = {
-        "method": method,
-        "estimator_crc32": checksum(job.estimator),
-    }
+    networks = ImageNetworks.with_own(estimator, pool.device)
+    job = LensJob(settings, method, networks, LensFiles(folder.absolute()), pool.device)
+    record: dict[str, Any] = {"method": method, "estimator_crc32": networks.checksum}
     record |= settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"})
-    rows = catalogue.rows()
-    few = len(rows) < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)
-    with exclusive(folder):
-        _claim(job.files, record, rows, overwrite)
-        receipts = map_blocks(job, rows, job.files.folder, pool.for_job(few), "Fitting lenses")
-    if all(receipt["status"].startswith(UNREADABLE) for receipt in receipts):
-        causes = [
-            f"{catalogue.origin}, row {row} ({receipt['name']}): "
-            f"{receipt['status'].partition(': ')[2]}"
-            for row, receipt in enumerate(receipts, 1)
-        ]
-        raise InputError(some_of(causes, 5, "\n"))
-
-    lenses = [summary_of(receipt) for receipt in receipts]
+    # What only the joint fit uses may change, and the lenses still stand.
+    lens_record = record | {"model": {key: record["model"][key] for key in Tolerances.model_fields}}
+    used = estimator or (networks.quasars if settings.prior.quasar else networks.galaxies)
     record |= {
         "input": catalogue.origin,
         "columns": dict(columns or {}),
         "device": str(pool.device),
     }
-    record |= {
-        "estimator": str(estimator or "built in"),
-        "estimator_examples": training["examples_seen"],
+    record["estimator"] = str(estimator or "built in")
+    record["estimator_examples"] = read_tensors(Path(used), "estimator")[0]["provenance"][
+        "examples_seen"
+    ]
+    summary: dict[str, Any] = {
+        "analysis": "images",
+        "true_h0": true_h0 or catalogue.true_h0,
+        "settings": record,
     }
-    summary = {"analysis": "images", "true_h0": true_h0 or catalogue.true_h0, "settings": record}
-    distances = [job.files.distance(row) for row in range(len(rows))]
-    result = joint_result(
-        folder, lenses, distances, settings, summary | {"warnings": catalogue.warnings}
-    )
-    save_result(result, lens_page(result))
-    return result
+    summary["warnings"], rows = catalogue.warnings, catalogue.rows()
+
+    def fitted(job: LensJob, missing: int) -> LensResult:
+        few = missing < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)
+        receipts = map_blocks(job, rows, job.files.folder, pool.for_job(few), "Fitting lenses")
+        _check_readable(receipts, catalogue.origin)
+        evidence = [
+            job.files.evidence(*numbered, settings.prior) for numbered in enumerate(receipts)
+        ]
+        return joint_result(folder, evidence, settings, summary)
+
+    with exclusive(folder):
+        _claim(job.files, lens_record, rows, overwrite)
+        if blind:
+            blind_folder(folder)
+            job.files.rewrite()
+        missing = len(rows) - len(job.files.rows())
+        for factor in _MORE_DRAWS:
+            try:
+                return publish(fitted(job, missing))
+            except TooFewDraws as error:
+                missing = len(error.lenses)
+                log(f"Drawing {factor} times as many for {missing:,} lenses, to reweight them")
+                for row in error.lenses:
+                    job.files.forget(row)
+            more = {name: factor * value for name, value in settings.sampling}
+            sampling = settings.sampling.model_copy(update=more)
+            job = replace(job, settings=settings.model_copy(update={"sampling": sampling}))
+        return publish(fitted(job, missing))
+
+
+def _check_readable(receipts: list[Receipt], origin: str) -> None:
+    if all(receipt["status"].startswith(UNREADABLE) for receipt in receipts):
+        causes = [
+            f"{origin}, row {row} ({receipt['name']}): {receipt['status'].partition(': ')[2]}"
+            for row, receipt in enumerate(receipts, 1)
+        ]
+        raise InputError(some_of(causes, 5, "\n"))
 
 
 def _claim(files: LensFiles, record: dict[str, Any], rows: list[dict], overwrite: bool) -> None:
@@ -116,7 +135,11 @@ def _claim(files: LensFiles, record: dict[str, Any], rows: list[dict], overwrite
         for name in FILES:
             (files.result / name).unlink(missing_ok=True)
     for row in files.rows():
-        receipt = files.receipt(row)
+        try:
+            receipt = files.receipt(row)
+        except ValueError:  # a crash of the machine can leave one empty
+            files.forget(row)
+            continue
         changed = row >= len(rows) or receipt["input"] != fingerprint(rows[row])
         if overwrite or changed or receipt["status"].startswith((UNREADABLE, "failed")):
             files.forget(row)

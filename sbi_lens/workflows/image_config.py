@@ -1,11 +1,11 @@
 """A config for images: the priors of a fit, and the stages of an experiment."""
 
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sbi_lens.engine.priors import Distribution, Uniform, Variable, bounds
+from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.engine.settings import Settings
 from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
 from sbi_lens.engine.training_settings import Architecture, Schedule
@@ -21,22 +21,8 @@ from sbi_lens.workflows.calibration_config import Calibration
 _FIT_FOR_MOCKS = {"light", "quasar", "flux_scatter"}
 
 
-class ImageModel(Tolerances):
-    h0: Variable = Uniform(uniform=(20.0, 150.0))
-    omega_m: Variable = 0.3
-
-    @model_validator(mode="after")
-    def _check_cosmology(self) -> Self:
-        low, high = bounds(self.h0)
-        if not isinstance(self.h0, Distribution) or low < 0 or high > 1000:
-            raise ValueError("h0 needs a bounded distribution, within 0 to 1000 km/s/Mpc")
-        if bounds(self.omega_m)[0] < 0.01 or bounds(self.omega_m)[1] > 1:
-            raise ValueError("omega_m must lie within 0.01 to 1")
-        return self
-
-    @property
-    def h0_prior(self) -> Distribution:
-        return cast(Distribution, self.h0)
+class ImageModel(Tolerances, JointPrior):
+    """The [model] section."""
 
 
 class ImageSurvey(Universe):
@@ -110,7 +96,9 @@ class ImageConfig(Settings):
         return ImageSimulator(
             purpose=purpose,
             scenes=ScenePrior(**given),
-            universe=Universe(**self.survey.model_dump(include=set(Universe.model_fields))),
+            universe=Universe(
+                **{name: getattr(self.survey, name) for name in Universe.model_fields}
+            ),
             instrument=self.instrument,
             psf=psf.tolist(),
         )

@@ -21,16 +21,16 @@ from sbi_lens.errors import InputError
 from sbi_lens.imaging.export import to_lenstronomy
 from sbi_lens.imaging.fit import LensFit, LensFitter
 from sbi_lens.imaging.fit_settings import Method
-from sbi_lens.imaging.network import ImageEstimator
 from sbi_lens.imaging.scene import turned
 from sbi_lens.imaging.verdict import OK
 from sbi_lens.workflows.cutouts import Observation, open_cutout
-from sbi_lens.workflows.estimators import load_estimator
+from sbi_lens.workflows.estimators import ImageNetworks
 from sbi_lens.workflows.fits_files import split_extension
-from sbi_lens.workflows.image_catalogue import FILES
+from sbi_lens.workflows.image_catalogue import FILES, KINEMATICS
 from sbi_lens.workflows.image_config import ImageConfig
 
 UNREADABLE = "unreadable"
+_PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *KINEMATICS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 
 
@@ -48,18 +48,15 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 class LensJob:
     settings: ImageConfig
     method: Method
-    estimator: Path
+    networks: ImageNetworks
     files: LensFiles
     device: torch.device
-
-    def network(self) -> ImageEstimator:
-        return load_estimator(self.estimator, "images", self.device)
 
     def __call__(self, row: Mapping[str, Any]) -> Receipt:
         """Whatever goes wrong with a lens becomes its status, and stops no other."""
         settings, arrays = self.settings, Columns()
         fitter = LensFitter(
-            self.network(), self.method, settings.prior, settings.model, settings.sampling
+            self.networks, self.method, settings.prior, settings.model, settings.sampling
         )
         try:
             with torch_threads(1):
@@ -84,7 +81,7 @@ def _describe(fit: LensFit, seen: Observation, row: Mapping[str, Any]) -> tuple[
     best, draws = (turned(s, rotation / abs(rotation), mirrored) for s in (fit.best, fit.draws))
     arrays |= {f"draw.{name}": values.float() for name, values in draws.items()}
     values = {"n_images": best["image_x"].shape[1]} | fit.diagnostics
-    values |= {name: row[name] for name in ("z_lens", "z_source", "kappa_ext", "kappa_ext_err")}
+    values |= {"quasar": int("image_mag" in best)} | {name: row[name] for name in _PASSED_ON}
     for name in _LISTED:
         lower, values[name], upper = np.percentile(draws[name], PERCENTILES).tolist()
         values[f"{name}_err"] = (upper - lower) / 2

@@ -1,0 +1,75 @@
+"""The parameters that lenses share, and their priors."""
+
+from typing import Literal, Self, cast
+
+from pydantic import model_validator
+
+from sbi_lens.engine.priors import Distribution, Uniform, Variable, bounds
+from sbi_lens.engine.settings import Settings
+
+Quantity = Literal["slope", "theta_e", "ellipticity", "shear"]
+SHEET = ("mu_lambda", "sigma_lambda", "mu_anisotropy", "sigma_anisotropy")
+MEANINGS = {
+    "h0": "Hubble constant (km/s/Mpc)",
+    "h0_power_law": "The same for pure power laws, without the dispersions",
+    "h0_offset": "H0 over its median, less 1",
+    "h0_power_law_offset": "The same for pure power laws, over their own median",
+    "omega_m": "Matter density",
+    "mu_slope": "Mean slope of the total density",
+    "mu_theta_e": "Mean Einstein radius (arcsec)",
+    "mu_ellipticity": "Mean of (1 - q) / (1 + q), before the cut at 0",
+    "mu_shear": "Mean external shear, before the cut at 0",
+    "mu_lambda": "Mean internal mass sheet; 1 is a pure power law",
+    "mu_anisotropy": "Mean log10 of the anisotropy radius over the half-light radius",
+}
+MEANINGS |= {f"sigma{name[2:]}": "Its scatter" for name in MEANINGS if name.startswith("mu_")}
+_LIMITS = {
+    "omega_m": (0.01, 1),
+    "mu_lambda": (0.3, 2),
+    "sigma_lambda": (0, 0.5),
+    "mu_anisotropy": (-1.3, 1.5),
+    "sigma_anisotropy": (0, 0.6),
+    **dict.fromkeys(("sigma_theta_e", "sigma_ellipticity", "sigma_shear"), (0.002, 10)),
+    "sigma_slope": (0, 1),
+}
+
+
+def _uniform(low: float, high: float) -> Uniform:
+    return Uniform(uniform=(low, high))
+
+
+class JointPrior(Settings):
+    h0: Variable = _uniform(20, 150)
+    omega_m: Variable = 0.3
+    population: tuple[Quantity, ...] = ("slope",)  # whose mean and scatter are inferred
+    mu_slope: Variable = _uniform(1.5, 2.5)
+    sigma_slope: Variable = _uniform(0, 0.3)
+    mu_theta_e: Variable = _uniform(0, 4)
+    sigma_theta_e: Variable = _uniform(0.02, 2)
+    mu_ellipticity: Variable = _uniform(0, 0.5)
+    sigma_ellipticity: Variable = _uniform(0.01, 0.3)
+    mu_shear: Variable = _uniform(0, 0.2)
+    sigma_shear: Variable = _uniform(0.005, 0.15)
+    mu_lambda: Variable = _uniform(0.5, 1.5)  # these four count only where there are dispersions
+    sigma_lambda: Variable = _uniform(0, 0.3)
+    mu_anisotropy: Variable = _uniform(-1, 0.7)
+    sigma_anisotropy: Variable = _uniform(0, 0.4)
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        low, high = bounds(self.h0)
+        if not isinstance(self.h0, Distribution) or low < 0 or high > 1000:
+            raise ValueError("h0 needs a bounded distribution, within 0 to 1000 km/s/Mpc")
+        for name, (least, most) in _LIMITS.items():
+            low, high = bounds(getattr(self, name))
+            if low < least or high > most:
+                raise ValueError(f"{name} must lie within {least:g} to {most:g}")
+        return self
+
+    @property
+    def h0_prior(self) -> Distribution:
+        return cast(Distribution, self.h0)
+
+    def of_population(self) -> dict[str, Variable]:
+        names = [f"{part}_{name}" for name in self.population for part in ("mu", "sigma")]
+        return {name: getattr(self, name) for name in names}
