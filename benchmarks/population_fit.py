@@ -12,7 +12,7 @@ import spline_baseline as baseline
 from measure import command
 
 import sbi_lens
-from sbi_lens.workflows.catalogue import read_catalogue
+from sbi_lens.workflows.inputs.catalogue import read_catalogue
 
 PAPER_CALLS = 50_000
 BASELINE_LENSES, BASELINE_CALLS = 4, 20

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import sbi_lens
 from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.settings.population import Config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

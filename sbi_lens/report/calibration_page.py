@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from scipy.stats import binom
 
 from sbi_lens.engine.calibration import FALSE_ALARM, MAX_STANDARD_ERRORS, Trials
-from sbi_lens.report.fit_figures import COLOURS, SYMBOLS
 from sbi_lens.report.page import Part, Picture, Section, Table, render
+from sbi_lens.report.population_figures import COLOURS, SYMBOLS
 
 _GROUPS = {"survey": "Each survey's parameters", "lenses": "Each lens's parameters"}
 _COLUMNS, _BINS = 5, 10

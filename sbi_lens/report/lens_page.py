@@ -9,7 +9,6 @@ from sbi_lens.cosmography.hyper import MEANINGS
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.imaging.verdict import OK
-from sbi_lens.report.fit_figures import draws_figure
 from sbi_lens.report.lens_figures import (
     PULL_LIMIT,
     joint_figure,
@@ -18,7 +17,8 @@ from sbi_lens.report.lens_figures import (
     quality_figure,
 )
 from sbi_lens.report.page import Card, Gallery, Picture, Section, Table, render
-from sbi_lens.report.tables import interval
+from sbi_lens.report.population_figures import draws_figure
+from sbi_lens.report.population_tables import interval
 
 CREDIT = "The model is that of Park et al. 2021, ApJ 910, 39."
 _SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 600, 10

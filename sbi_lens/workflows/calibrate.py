@@ -16,16 +16,24 @@ from sbi_lens.engine.locks import exclusive
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.report.calibration_page import calibration_page, findings
-from sbi_lens.workflows.calibration_config import Calibration
-from sbi_lens.workflows.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.config import AnyConfig, ConfigLike, load_as, load_config, validate
-from sbi_lens.workflows.custom_config import CustomConfig
 from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
 from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
-from sbi_lens.workflows.image_config import ImageConfig, ImageFitOptions
-from sbi_lens.workflows.mock_surveys import CustomTrial, ImageTrial, PopulationTrial
-from sbi_lens.workflows.population_config import Config, FitOptions
 from sbi_lens.workflows.results import REPORT, SUMMARY, versions
+from sbi_lens.workflows.settings.calibration import Calibration
+from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.settings.custom import CustomConfig
+from sbi_lens.workflows.settings.images import ImageConfig, ImageFitOptions
+from sbi_lens.workflows.settings.loading import (
+    AnyConfig,
+    ConfigLike,
+    load_as,
+    load_config,
+    validate,
+)
+from sbi_lens.workflows.settings.population import Config, FitOptions
+from sbi_lens.workflows.trials.custom import CustomTrial
+from sbi_lens.workflows.trials.images import ImageTrial
+from sbi_lens.workflows.trials.population import PopulationTrial
 
 _SURVEYS, _SETTINGS = "surveys", "settings.json"
 _LEAST_FITTED = 3
@@ -80,13 +88,14 @@ def calibrate(
     size: Calibration = validate(Calibration, sizes, "options")
     pool = choose_workers(workers, cluster, device)
     job = _job(settings, mocks, size.n_lenses, estimator, pool.device, _given(**fit))
+    options = {"method": "neural"} if isinstance(job, CustomTrial) else job.options.model_dump()
     record = {
         "n_lenses": job.n_lenses,
-        "options": job.options.model_dump(),
+        "options": options,
         "config": settings.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
         "mocks": job.mocks
         and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
-        "estimator_crc32": None if job.options.method == "exact" else checksum(job.estimator),
+        "estimator_crc32": None if options["method"] == "exact" else checksum(job.estimator),
     }
     with exclusive(folder):
         _claim(folder, record, overwrite)

@@ -12,12 +12,12 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.imaging.verdict import OK
-from sbi_lens.workflows.config import ConfigLike
-from sbi_lens.workflows.distance_tables import read_distances
+from sbi_lens.workflows.inputs.distance_tables import read_distances
+from sbi_lens.workflows.inputs.schema import REDSHIFTS, repeats
+from sbi_lens.workflows.inputs.tables import TableLike
 from sbi_lens.workflows.joint import image_settings, joint_result
 from sbi_lens.workflows.results import check_destination, load_as_result
-from sbi_lens.workflows.schema import REDSHIFTS, repeats
-from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.settings.loading import ConfigLike
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 

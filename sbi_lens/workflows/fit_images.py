@@ -15,15 +15,15 @@ from sbi_lens.engine.progress import log
 from sbi_lens.engine.tensor_files import read_tensors
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit_settings import Method, Tolerances
-from sbi_lens.workflows.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.config import ConfigLike, validate
 from sbi_lens.workflows.estimators import ImageNetworks
-from sbi_lens.workflows.image_catalogue import read_image_catalogue
-from sbi_lens.workflows.image_config import ImageFitOptions
+from sbi_lens.workflows.inputs.image_catalogue import read_image_catalogue
+from sbi_lens.workflows.inputs.tables import TableLike
 from sbi_lens.workflows.joint import image_settings, joint_result
 from sbi_lens.workflows.lens_job import UNREADABLE, LensJob, fingerprint
 from sbi_lens.workflows.results import FILES, check_destination
-from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.settings.images import ImageFitOptions
+from sbi_lens.workflows.settings.loading import ConfigLike, validate
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 # Fewer lenses than these are done before a cluster would have started.

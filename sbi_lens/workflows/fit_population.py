@@ -16,13 +16,13 @@ from sbi_lens.population.fit import LEFT_OUT, Method, PopulationFitter
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import Lensing, Model, ModelName, beyond_the_grid
 from sbi_lens.population.result import PopulationResult
-from sbi_lens.report.fit_page import fit_page
-from sbi_lens.workflows.catalogue import Catalogue, read_catalogue
-from sbi_lens.workflows.config import ConfigLike, load_as, validate
+from sbi_lens.report.population_page import population_page
 from sbi_lens.workflows.estimators import estimator_path, load_estimator
-from sbi_lens.workflows.population_config import Config, FitOptions
+from sbi_lens.workflows.inputs.catalogue import Catalogue, read_catalogue
+from sbi_lens.workflows.inputs.tables import TableLike
 from sbi_lens.workflows.results import check_destination, save_result, versions
-from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.settings.loading import ConfigLike, load_as, validate
+from sbi_lens.workflows.settings.population import Config, FitOptions
 
 
 def fit_population(
@@ -118,7 +118,7 @@ def fit_population(
         {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
     )
     result = PopulationResult(folder, summary, fit.posterior, table, checks)
-    save_result(result, fit_page(result, catalogue.table))
+    save_result(result, population_page(result, catalogue.table))
     return result
 
 

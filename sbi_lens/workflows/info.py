@@ -12,14 +12,14 @@ from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.formats import check_header
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.workflows import catalogue, distance_tables, image_catalogue
-from sbi_lens.workflows.column_names import column_key
-from sbi_lens.workflows.config import ConfigLike, load_as, load_config
 from sbi_lens.workflows.estimators import load_estimator
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.inputs import catalogue, distance_tables, image_catalogue
+from sbi_lens.workflows.inputs.column_names import column_key
+from sbi_lens.workflows.inputs.schema import MAX_LENSES, Schema, names_a_store
+from sbi_lens.workflows.inputs.tables import TableLike, read_table
 from sbi_lens.workflows.results import RUN_RECORD, SUMMARY, load_result
-from sbi_lens.workflows.schema import MAX_LENSES, Schema, names_a_store
-from sbi_lens.workflows.tables import TableLike, read_table
+from sbi_lens.workflows.settings.loading import ConfigLike, load_as, load_config
+from sbi_lens.workflows.settings.population import Config
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> Schema:
 
 
 def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
-    from sbi_lens.workflows.cutouts import open_cutout
+    from sbi_lens.workflows.inputs.cutouts import open_cutout
 
     problems = []
     for row in found.rows():

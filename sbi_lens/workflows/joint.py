@@ -16,9 +16,9 @@ from sbi_lens.engine.priors import Uniform
 from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.verdict import OK
-from sbi_lens.workflows.config import ConfigLike, load_as, validate
-from sbi_lens.workflows.image_config import ImageConfig, ImageModel
 from sbi_lens.workflows.results import versions
+from sbi_lens.workflows.settings.images import ImageConfig, ImageModel
+from sbi_lens.workflows.settings.loading import ConfigLike, load_as, validate
 
 _LEADING = ["name", "status", "n_images"]
 _LEADING += [name + end for name in ("theta_e", "gamma", "ddt", "h0") for end in ("", "_err")]

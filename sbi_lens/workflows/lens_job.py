@@ -23,11 +23,11 @@ from sbi_lens.imaging.fit import LensFit, LensFitter
 from sbi_lens.imaging.fit_settings import Method
 from sbi_lens.imaging.scene import turned
 from sbi_lens.imaging.verdict import OK
-from sbi_lens.workflows.cutouts import Observation, open_cutout
 from sbi_lens.workflows.estimators import ImageNetworks
-from sbi_lens.workflows.fits_files import split_extension
-from sbi_lens.workflows.image_catalogue import FILES, KINEMATICS
-from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.inputs.cutouts import Observation, open_cutout
+from sbi_lens.workflows.inputs.fits_files import split_extension
+from sbi_lens.workflows.inputs.image_catalogue import FILES, KINEMATICS
+from sbi_lens.workflows.settings.images import ImageConfig
 
 UNREADABLE = "unreadable"
 _PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *KINEMATICS)

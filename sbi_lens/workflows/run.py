@@ -6,13 +6,13 @@ from sbi_lens.engine.devices import resolve_device
 from sbi_lens.engine.files import check_writable
 from sbi_lens.engine.locks import exclusive
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.config import ConfigLike, load_config
-from sbi_lens.workflows.custom_config import CustomConfig
-from sbi_lens.workflows.image_config import ImageConfig
+from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
+from sbi_lens.workflows.inputs.schema import MAX_LENSES
 from sbi_lens.workflows.results import RUN_RECORD
-from sbi_lens.workflows.run_folder import RunFolder, RunResult
-from sbi_lens.workflows.schema import MAX_LENSES
+from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.settings.custom import CustomConfig
+from sbi_lens.workflows.settings.images import ImageConfig
+from sbi_lens.workflows.settings.loading import ConfigLike, load_config
 
 
 def run(
@@ -42,13 +42,13 @@ def run(
     with exclusive(folder.path):
         folder.claim(settings, overwrite)
         if isinstance(settings, CustomConfig):
-            from sbi_lens.workflows.run_custom import run_custom
+            from sbi_lens.workflows.experiments.custom import run_custom
 
             return run_custom(settings, folder)
         if isinstance(settings, ImageConfig):
-            from sbi_lens.workflows.run_images import run_images
+            from sbi_lens.workflows.experiments.images import run_images
 
             return run_images(settings, folder)
-        from sbi_lens.workflows.run_population import run_population
+        from sbi_lens.workflows.experiments.population import run_population
 
         return run_population(settings, folder)

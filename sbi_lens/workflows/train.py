@@ -13,8 +13,8 @@ from sbi_lens.engine.training_settings import Architecture
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.mocks import ImageSimulator
 from sbi_lens.population.mocks import PopulationSimulator
-from sbi_lens.workflows.config import AnyConfig, ConfigLike, load_config
-from sbi_lens.workflows.examples import fresh_examples, network_for, stored_examples
+from sbi_lens.workflows.settings.loading import AnyConfig, ConfigLike, load_config
+from sbi_lens.workflows.training_examples import fresh_examples, network_for, stored_examples
 
 _LEAST_ROWS = 1000
 

@@ -22,7 +22,7 @@ from sbi_lens.engine.cluster import own_cluster
 from sbi_lens.engine.simulator import simulate_rows
 from sbi_lens.engine.store import Store
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.clusters import choose_workers
+from sbi_lens.workflows.settings.clusters import choose_workers
 
 SETTINGS = Path(__file__).parents[2] / "cluster"
 slurm = pytest.mark.skipif(

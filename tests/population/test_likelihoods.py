@@ -17,8 +17,8 @@ from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import HyperPrior
 from sbi_lens.population.nodes import Nodes
-from sbi_lens.workflows.catalogue import read_catalogue
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.inputs.catalogue import read_catalogue
+from sbi_lens.workflows.settings.population import Config
 
 NAMES = list(HyperPrior().model_dump())
 LIGHT = (11.4, 0.3, 1.0, 0.8, 0.15)

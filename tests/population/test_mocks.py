@@ -13,7 +13,7 @@ from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import Slopes
 from sbi_lens.population.truth import fit_gnfw, true_galaxies, true_hyper
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.settings.population import Config
 
 
 @given(st.floats(-7, 7), st.floats(0.02, 0.5), st.sampled_from([0.8, 1.8]), st.floats(0.001, 0.999))

@@ -10,9 +10,9 @@ from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.progress import log
 from sbi_lens.errors import InputError
 from sbi_lens.report.calibration_page import findings
-from sbi_lens.workflows.config import AnyConfig
-from sbi_lens.workflows.population_config import Config
 from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, versions
+from sbi_lens.workflows.settings.loading import AnyConfig
+from sbi_lens.workflows.settings.population import Config
 from sbi_lens.workflows.simulate import simulate
 
 SURVEY, CATALOGUE, FITS, DEPTHS = "survey.zarr", "catalogue.csv", "fits", "depths"

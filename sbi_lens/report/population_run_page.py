@@ -8,11 +8,11 @@ from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.population.model import ModelName
 from sbi_lens.population.result import SCOPE, PopulationResult, neural_shifts
 from sbi_lens.population.truth import example_profiles
-from sbi_lens.report.fit_figures import SYMBOLS, corner_figure
-from sbi_lens.report.fit_page import CREDIT, checks_section
 from sbi_lens.report.mock_figures import histogram_figure, profiles_figure, slopes_figure
 from sbi_lens.report.page import Picture, Section, Table, render
-from sbi_lens.report.tables import parameter_table
+from sbi_lens.report.population_figures import SYMBOLS, corner_figure
+from sbi_lens.report.population_page import CREDIT, checks_section
+from sbi_lens.report.population_tables import parameter_table
 
 _COUNTERPARTS = {"base": ("Table 1", "Fig. 7"), "extended": ("Table 2", "Fig. 8")}
 
@@ -32,7 +32,7 @@ class Experiment:
         return [f"{fit.label}: {warning}" for fit in self.fits.values() for warning in fit.warnings]
 
 
-def run_page(experiment: Experiment, calibration: list[str]) -> str:
+def population_run_page(experiment: Experiment, calibration: list[str]) -> str:
     fits = list(experiment.fits.values())
     halo = "contracted" if experiment.simulator.contraction else "gNFW"
     lead = [

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.workflows.column_names import column_key, unit_in
+from sbi_lens.workflows.inputs.column_names import column_key, unit_in
 
 TableLike = Any  # a path, a pandas or astropy table, or a mapping of names to arrays
 

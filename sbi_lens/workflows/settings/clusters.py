@@ -7,7 +7,7 @@ import torch
 from sbi_lens.engine.cluster_settings import BatchCluster, Cluster, RunningCluster, Workers
 from sbi_lens.engine.devices import resolve_device
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.config import read_toml, validate
+from sbi_lens.workflows.settings.loading import read_toml, validate
 
 ClusterLike = Cluster | dict | str | Path | None
 _PATHS = ("folder", "ca_file", "cert", "key")

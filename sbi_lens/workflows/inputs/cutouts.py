@@ -18,8 +18,8 @@ from sbi_lens.imaging.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
 from sbi_lens.imaging.mock_cutouts import mock_cutout
 from sbi_lens.imaging.mocks import ImageSimulator
 from sbi_lens.imaging.psf import Psf
-from sbi_lens.workflows.fits_files import Frame, read_frame, read_psf
-from sbi_lens.workflows.image_catalogue import SOURCES
+from sbi_lens.workflows.inputs.fits_files import Frame, read_frame, read_psf
+from sbi_lens.workflows.inputs.image_catalogue import SOURCES
 
 _BORDER = 2  # pixels; drizzling and resampling spoil them
 _MASK_CENTRE, _CLEAR_MAJORITY = 1.5, 0.65  # arcsec, and a share of the pixels within it

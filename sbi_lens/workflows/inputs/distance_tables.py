@@ -8,8 +8,8 @@ import numpy as np
 
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.schema import REDSHIFTS, Parsed, Problem, Schema
-from sbi_lens.workflows.tables import TableLike
+from sbi_lens.workflows.inputs.schema import REDSHIFTS, Parsed, Problem, Schema
+from sbi_lens.workflows.inputs.tables import TableLike
 
 _LIMITS = {
     **REDSHIFTS,

@@ -15,7 +15,7 @@ from sbi_lens.imaging.instrument import Instrument
 from sbi_lens.imaging.mocks import ImageSimulator, Universe
 from sbi_lens.imaging.psf import hst_like
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.workflows.calibration_config import Calibration
+from sbi_lens.workflows.settings.calibration import Calibration
 
 # The other defaults are priors for a fit: far too wide to draw mocks from.
 _FIT_FOR_MOCKS = {"light", "quasar", "flux_scatter"}
@@ -88,7 +88,7 @@ class ImageConfig(Settings):
                 'start the config with extends = "park2021".'
             )
         if self.instrument.psf:
-            from sbi_lens.workflows.fits_files import read_psf
+            from sbi_lens.workflows.inputs.fits_files import read_psf
 
             psf = read_psf(Path(self.instrument.psf)).pixels
         else:

@@ -21,7 +21,7 @@ from sbi_lens.imaging import network
 from sbi_lens.imaging.mocks import ImageSimulator
 from sbi_lens.population import features
 from sbi_lens.population.mocks import PopulationSimulator
-from sbi_lens.workflows.custom_config import CustomConfig
+from sbi_lens.workflows.settings.custom import CustomConfig
 
 Prepare = Callable[[Random, Columns], Columns]  # makes examples of mocks
 _HELD_OUT_BATCHES, _LEAST_HELD_OUT, _LEAST_BLOCK = 4, 512, 8192

@@ -8,13 +8,13 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.report.lens_figures import joint_figure, lenses_figure
 from sbi_lens.report.lens_page import CREDIT
 from sbi_lens.report.page import Picture, Section, Table, render
-from sbi_lens.report.tables import interval
+from sbi_lens.report.population_tables import interval
 
 _GROUPS = {"doubles": 2, "quads": 4}
 _METRICS = ["Lenses", "Mean bias", "Mean error", "Median error", "χ²"]
 
 
-def experiment_page(
+def image_run_page(
     title: str,
     fits: dict[str, LensResult],
     truth: float,

@@ -12,7 +12,7 @@ from sbi_lens.engine.columns import Columns
 from sbi_lens.errors import InputError
 from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
-from sbi_lens.workflows.schema import (
+from sbi_lens.workflows.inputs.schema import (
     MAX_LENSES,
     REDSHIFTS,
     Problem,
@@ -20,7 +20,7 @@ from sbi_lens.workflows.schema import (
     names_a_store,
     stated_unit,
 )
-from sbi_lens.workflows.tables import (
+from sbi_lens.workflows.inputs.tables import (
     RawTable,
     TableLike,
     check_rows,

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from sbi_lens.engine.settings import Settings
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.custom_config import CustomConfig
-from sbi_lens.workflows.image_config import ImageConfig
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.settings.custom import CustomConfig
+from sbi_lens.workflows.settings.images import ImageConfig
+from sbi_lens.workflows.settings.population import Config
 
 AnyConfig = Config | ImageConfig | CustomConfig
 ConfigLike = AnyConfig | str | Path | None

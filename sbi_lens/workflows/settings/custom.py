@@ -9,7 +9,7 @@ from sbi_lens.engine.priors import Prior, Variable
 from sbi_lens.engine.settings import Settings
 from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
 from sbi_lens.engine.training_settings import Architecture, Schedule
-from sbi_lens.workflows.calibration_config import Calibration
+from sbi_lens.workflows.settings.calibration import Calibration
 
 
 class CustomTraining(Architecture, Schedule):

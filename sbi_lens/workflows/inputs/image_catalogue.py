@@ -11,8 +11,8 @@ import pandas as pd
 from sbi_lens.errors import some_of
 from sbi_lens.imaging.cutout import LABELS
 from sbi_lens.imaging.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
-from sbi_lens.workflows.schema import MAX_LENSES, REDSHIFTS, Problem, Schema, names_a_store
-from sbi_lens.workflows.tables import TableLike, check_rows
+from sbi_lens.workflows.inputs.schema import MAX_LENSES, REDSHIFTS, Problem, Schema, names_a_store
+from sbi_lens.workflows.inputs.tables import TableLike, check_rows
 
 FILES = ("image", "noise", "psf", "mask")
 KINEMATICS = (

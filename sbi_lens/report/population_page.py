@@ -7,15 +7,15 @@ import pandas as pd
 from sbi_lens.population.checks import MIN_LENSES
 from sbi_lens.population.fit import OK
 from sbi_lens.population.result import SCOPE, PopulationResult
-from sbi_lens.report.fit_figures import SYMBOLS, checks_figure, corner_figure, lenses_figure
 from sbi_lens.report.page import Part, Picture, Section, Table, render
-from sbi_lens.report.tables import check_table, parameter_table
+from sbi_lens.report.population_figures import SYMBOLS, checks_figure, corner_figure, lenses_figure
+from sbi_lens.report.population_tables import check_table, parameter_table
 
 CREDIT = "The model is that of Sonnenfeld & Cautun 2021, A&A 651, A18."
 _LISTED_LENSES = 100
 
 
-def fit_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
+def population_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
     summary, source = result.summary, Path(result.summary["settings"]["input"]).name
     lead = [
         f"{summary['n_lenses_fitted']:,} of the {summary['n_lenses']:,} lenses in {source}: "

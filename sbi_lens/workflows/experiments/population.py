@@ -4,12 +4,12 @@ from sbi_lens.engine.files import write_text
 from sbi_lens.engine.progress import log
 from sbi_lens.population.result import PopulationResult, neural_shifts
 from sbi_lens.population.truth import true_galaxies, true_hyper
-from sbi_lens.report.run_page import Experiment, run_page
-from sbi_lens.workflows.catalogue import read_catalogue
+from sbi_lens.report.population_run_page import Experiment, population_run_page
+from sbi_lens.workflows.experiments.folder import CATALOGUE, FITS, SURVEY, RunFolder, RunResult
 from sbi_lens.workflows.fit_population import fit_population
-from sbi_lens.workflows.population_config import Config
+from sbi_lens.workflows.inputs.catalogue import read_catalogue
 from sbi_lens.workflows.results import SUMMARY, load_as_result
-from sbi_lens.workflows.run_folder import CATALOGUE, FITS, SURVEY, RunFolder, RunResult
+from sbi_lens.workflows.settings.population import Config
 from sbi_lens.workflows.simulate import simulate
 
 
@@ -50,7 +50,7 @@ def run_population(settings: Config, folder: RunFolder) -> RunResult:
         "warnings": experiment.warnings,
     }
     calibration = folder.calibrated(settings, estimator)
-    folder.finish(run_page(experiment, calibration), summary)
+    folder.finish(population_run_page(experiment, calibration), summary)
     findings = [str(fit) for fit in fits.values()]
     for label, found in shifts.items():
         rows = [f"  {name:<15}{values['shift']:+6.2f}" for name, values in found.items()]

@@ -2,11 +2,11 @@
 
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.engine.progress import log
-from sbi_lens.report.experiment_page import experiment_page
+from sbi_lens.report.image_run_page import image_run_page
+from sbi_lens.workflows.experiments.folder import DEPTHS, FITS, SURVEY, RunFolder, RunResult
 from sbi_lens.workflows.fit_images import fit_images
-from sbi_lens.workflows.image_config import ImageConfig
 from sbi_lens.workflows.results import SUMMARY, load_as_result
-from sbi_lens.workflows.run_folder import DEPTHS, FITS, SURVEY, RunFolder, RunResult
+from sbi_lens.workflows.settings.images import ImageConfig
 from sbi_lens.workflows.simulate import simulate
 
 
@@ -49,7 +49,7 @@ def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
         "warnings": warnings,
     }
     calibration = folder.calibrated(settings, estimator)
-    folder.finish(experiment_page(settings.title, labelled, truth, warnings, calibration), summary)
+    folder.finish(image_run_page(settings.title, labelled, truth, warnings, calibration), summary)
     return RunResult(
         folder.path, fits, [f"{label}\n{fit}" for label, fit in labelled.items()] + calibration
     )

@@ -10,8 +10,8 @@ import pandas as pd
 
 from sbi_lens.engine.files import Place, locate
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.workflows.column_names import column_key, match_columns, suggest
-from sbi_lens.workflows.tables import RawTable, TableLike, read_table, to_numbers
+from sbi_lens.workflows.inputs.column_names import column_key, match_columns, suggest
+from sbi_lens.workflows.inputs.tables import RawTable, TableLike, read_table, to_numbers
 
 MAX_LENSES = 200_000
 

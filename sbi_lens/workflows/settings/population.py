@@ -19,7 +19,7 @@ from sbi_lens.population.model import (
     Model,
     ModelName,
 )
-from sbi_lens.workflows.calibration_config import Calibration
+from sbi_lens.workflows.settings.calibration import Calibration
 
 # Section 3 and the "Truth" column of Table 2 in Sonnenfeld & Cautun 2021.
 _PAPER_POPULATION = {

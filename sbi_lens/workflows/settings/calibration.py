@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from sbi_lens.engine.settings import Settings
-from sbi_lens.workflows.schema import MAX_LENSES
+from sbi_lens.workflows.inputs.schema import MAX_LENSES
 
 
 class Calibration(Settings):

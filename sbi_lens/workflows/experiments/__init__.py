@@ -1,0 +1,1 @@
+"""The stages of `run`, for each kind of config."""

@@ -1,0 +1,1 @@
+"""Configs and cluster files."""
