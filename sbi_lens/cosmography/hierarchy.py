@@ -108,12 +108,10 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
         unsure = unsure + (hyper["sigma_lambda"] / hyper["mu_lambda"]) ** 2
     redshifts = lenses["z_lens"], lenses["z_source"]
 
-    miss, variance, delay, delay_trend = (
-        torch.zeros(()),
-        torch.ones(()),
-        torch.zeros(()),
-        0.0 * spread,
-    )
+    miss = torch.zeros(())
+    variance = torch.ones(())
+    delay = torch.zeros(())
+    delay_trend = 0.0 * spread
     if "h0" in hyper and lenses["timed"].any():
         distance = sheet * time_delay_distance(*redshifts, 1.0, hyper["omega_m"]) / hyper["h0"]
         delay_trend = distance * lenses["lag_trend"]

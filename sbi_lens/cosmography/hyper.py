@@ -4,7 +4,7 @@ from typing import Literal, Self, cast
 
 from pydantic import model_validator
 
-from sbi_lens.engine.priors import Distribution, Uniform, Variable, bounds
+from sbi_lens.engine.priors import Distribution, Variable, bounds, uniform
 from sbi_lens.engine.settings import Settings
 
 Quantity = Literal["slope", "theta_e", "ellipticity", "shear"]
@@ -34,26 +34,22 @@ _LIMITS = {
 }
 
 
-def _uniform(low: float, high: float) -> Uniform:
-    return Uniform(uniform=(low, high))
-
-
 class JointPrior(Settings):
-    h0: Variable = _uniform(20, 150)
+    h0: Variable = uniform(20, 150)
     omega_m: Variable = 0.3
     population: tuple[Quantity, ...] = ("slope",)  # whose mean and scatter are inferred
-    mu_slope: Variable = _uniform(1.5, 2.5)
-    sigma_slope: Variable = _uniform(0, 0.3)
-    mu_theta_e: Variable = _uniform(0, 4)
-    sigma_theta_e: Variable = _uniform(0.02, 2)
-    mu_ellipticity: Variable = _uniform(0, 0.5)
-    sigma_ellipticity: Variable = _uniform(0.01, 0.3)
-    mu_shear: Variable = _uniform(0, 0.2)
-    sigma_shear: Variable = _uniform(0.005, 0.15)
-    mu_lambda: Variable = _uniform(0.5, 1.5)  # these four count only where there are dispersions
-    sigma_lambda: Variable = _uniform(0, 0.3)
-    mu_anisotropy: Variable = _uniform(-1, 0.7)
-    sigma_anisotropy: Variable = _uniform(0, 0.4)
+    mu_slope: Variable = uniform(1.5, 2.5)
+    sigma_slope: Variable = uniform(0, 0.3)
+    mu_theta_e: Variable = uniform(0, 4)
+    sigma_theta_e: Variable = uniform(0.02, 2)
+    mu_ellipticity: Variable = uniform(0, 0.5)
+    sigma_ellipticity: Variable = uniform(0.01, 0.3)
+    mu_shear: Variable = uniform(0, 0.2)
+    sigma_shear: Variable = uniform(0.005, 0.15)
+    mu_lambda: Variable = uniform(0.5, 1.5)  # these four count only where there are dispersions
+    sigma_lambda: Variable = uniform(0, 0.3)
+    mu_anisotropy: Variable = uniform(-1, 0.7)
+    sigma_anisotropy: Variable = uniform(0, 0.4)
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:

@@ -101,10 +101,8 @@ def _sample(
 
 def _start(hierarchy: Hierarchy, prior: Prior) -> Gaussian:
     """The best of a scan along each parameter in turn: H0's prior is a thousand errors wide."""
-    size, few = (
-        len(prior.free),
-        np.linspace(0, len(hierarchy) - 1, min(len(hierarchy), 60)).astype(int),
-    )
+    size = len(prior.free)
+    few = np.linspace(0, len(hierarchy) - 1, min(len(hierarchy), 60)).astype(int)
     point, some = np.zeros(size), hierarchy.subset(few, np.ones(len(few)))
     for axis in [*range(size), 0]:
         tried = np.tile(point, (41, 1))

@@ -13,9 +13,9 @@ from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.engine.blocks import finished_blocks, receipt_path
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.files import read_json
+from sbi_lens.engine.results import OK
 from sbi_lens.engine.tensor_files import read_tensors, write_tensors
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.imaging.verdict import OK
 
 _SECRETS, _SEALED = ("distance.", "draw.ddt_"), "sealed"
 

@@ -1,14 +1,13 @@
 """A finished fit of images or of distances, as users and reports see it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sbi_lens.cosmography.lens_files import LensFiles
-from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.posterior import interval
+from sbi_lens.engine.results import FitResult
 from sbi_lens.errors import InputError
 
 _POWER_LAW = (
@@ -18,21 +17,8 @@ _POWER_LAW = (
 _H0_LABELS = {"h0": "with the mass sheet free", "h0_power_law": "if every lens is a power law"}
 
 
-@dataclass(frozen=True)
-class LensResult:
-    path: Path
-    summary: dict[str, Any]  # the content of summary.json
-    posterior: Posterior
-    lenses: pd.DataFrame  # the content of lenses.csv
-
-    @property
-    def parameters(self) -> dict[str, dict[str, float]]:
-        return self.summary["parameters"]
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.summary["warnings"]
-
+@dataclass(frozen=True, repr=False)
+class LensResult(FitResult):
     @property
     def from_images(self) -> bool:
         return self.summary["analysis"] == "images"
@@ -50,26 +36,31 @@ class LensResult:
         return receipt["lenstronomy"]
 
     @property
-    def headline(self) -> list[str]:
-        summary, metrics = self.summary, self.summary.get("metrics")
+    def answers(self) -> list[str]:
+        """H0, both ways if there are dispersions; or without it, the mean slope."""
+        lines, found = [], self.parameters
+        for name, label in _H0_LABELS.items():
+            ending = f", {label}" * self._has_dispersions
+            if name in found:
+                error = self.posterior.sigma(name) / found[name]["median"]
+                lines.append(f"H0 = {interval(found[name])} km/s/Mpc ({error:.2%}){ending}")
+            elif f"{name}_offset" in found:
+                error = self.posterior.sigma(f"{name}_offset")
+                lines.append(f"H0 is blinded, and known to {error:.2%}{ending}")
+        if not lines and "mu_slope" in found:
+            return [f"The mean slope is {interval(found['mu_slope'])}"]
+        return lines
+
+    @property
+    def notes(self) -> list[str]:
+        summary = self.summary
         lines = [
             f"{summary['n_lenses_ok']:,} of {summary['n_lenses']:,} lenses are ok, and "
             f"{summary['n_lenses_in_h0']:,} give a distance."
         ]
-        both = bool(summary.get("n_lenses_with_dispersion"))
-        for name, label in _H0_LABELS.items():
-            ending = f", {label}" * both
-            if h0 := self.parameters.get(name):
-                lines.append(
-                    f"H0 = {h0['median']:.2f} +{h0['upper'] - h0['median']:.2f} "
-                    f"-{h0['median'] - h0['lower']:.2f} km/s/Mpc "
-                    f"({self.posterior.sigma(name) / h0['median']:.2%}){ending}"
-                )
-            elif f"{name}_offset" in self.parameters:
-                error = self.posterior.sigma(f"{name}_offset")
-                lines.append(f"H0 is blinded, and known to {error:.2%}{ending}")
-        lines += [_POWER_LAW] * (self._has_models and summary["n_lenses_in_h0"] > 0 and not both)
-        if metrics:
+        if self._has_models and summary["n_lenses_in_h0"] and not self._has_dispersions:
+            lines.append(_POWER_LAW)
+        if metrics := summary.get("metrics"):
             lines.append(
                 f"Against the true {summary['true_h0']:g}, per lens as a power law: mean bias "
                 f"{metrics['accuracy']:+.1%}, mean error {metrics['precision']:.1%} "
@@ -78,16 +69,12 @@ class LensResult:
         return lines
 
     def __str__(self) -> str:
-        others = [
-            f"{name} = {p['median']:.3f} +{p['upper'] - p['median']:.3f} "
-            f"-{p['median'] - p['lower']:.3f}"
-            for name, p in self.parameters.items()
-            if not name.startswith("h0")
-        ]
-        warnings = [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join(
-            [*self.headline, *others, *warnings, f"Report: {self.path / 'report.html'}"]
-        )
+        others = [f"{k} = {interval(v)}" for k, v in self.parameters.items() if k[:2] != "h0"]
+        return "\n".join([*self.answers, *self.notes, *others, *self._closing_lines()])
+
+    @property
+    def _has_dispersions(self) -> bool:
+        return bool(self.summary.get("n_lenses_with_dispersion"))
 
     @property
     def _has_models(self) -> bool:

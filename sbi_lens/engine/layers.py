@@ -1,6 +1,7 @@
 """Pieces of networks that several estimators share."""
 
 import torch
+from sbi.neural_nets.estimators.mixture_density_estimator import MultivariateGaussianMDN
 from torch import Tensor, nn
 
 
@@ -41,7 +42,7 @@ def _smoothing(images: Tensor, axis: int) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-class Residual(nn.Sequential):
+class _Residual(nn.Sequential):
     def __init__(self, width: int) -> None:
         super().__init__(
             nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
@@ -49,3 +50,11 @@ class Residual(nn.Sequential):
 
     def forward(self, features: Tensor) -> Tensor:
         return features + super().forward(features)
+
+
+def mixture_head(size: int, width: int, blocks: int, components: int) -> MultivariateGaussianMDN:
+    """Gaussians over `size` parameters, from `width` features through residual blocks."""
+    hidden = nn.Sequential(*(_Residual(width) for _ in range(blocks)), nn.LayerNorm(width))
+    return MultivariateGaussianMDN(
+        size, width, width, components, hidden, custom_initialization=True
+    )

@@ -45,10 +45,8 @@ def sample(
     are differential-evolution steps, which free walkers from places that the proposal misses.
     `tails` are far parts of the posterior that proposals must keep visiting.
     """
-    size, proposal = (
-        len(start.mean),
-        Proposal(start, tails),
-    )
+    size = len(start.mean)
+    proposal = Proposal(start, tails)
 
     def density(points: np.ndarray) -> np.ndarray:
         values = log_posterior(likelihood, prior, points)

@@ -14,6 +14,14 @@ from sbi_lens.engine.columns import Columns
 PERCENTILES = (16, 50, 84)
 
 
+def interval(values: dict[str, float]) -> str:
+    """A median and its 68% limits, to two digits of the smaller error."""
+    median = values["median"]
+    plus, minus = values["upper"] - median, median - values["lower"]
+    digits = int(np.clip(1 - np.floor(np.log10(max(min(plus, minus), 1e-9))), 0, 6))
+    return f"{median:.{digits}f} +{plus:.{digits}f} -{minus:.{digits}f}"
+
+
 @dataclass(frozen=True)
 class Posterior:
     """Named draws of shape (chain, draw), with their diagnostics."""

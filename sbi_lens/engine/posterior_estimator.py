@@ -9,13 +9,12 @@ import torch
 from pydantic import TypeAdapter
 from sbi.neural_nets.estimators.mixture_density_estimator import (
     MixtureDensityEstimator,
-    MultivariateGaussianMDN,
 )
 from torch import Tensor, nn
 
 from sbi_lens.engine.columns import Columns, take, to_device
 from sbi_lens.engine.estimator import Estimator
-from sbi_lens.engine.layers import ImageEmbedding, Residual
+from sbi_lens.engine.layers import ImageEmbedding, mixture_head
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior, Variable
 from sbi_lens.engine.random import Random
@@ -44,12 +43,7 @@ class PosteriorEstimator(Estimator):
         self.prior, width, size = prior, architecture.width, len(prior.free)
         self.shapes = {k: tuple(examples[k].shape[1:]) for k in sorted(examples) if k != _LATENT}
         self.embeddings = nn.ModuleList(_embedding(examples[name], width) for name in self.shapes)
-        head = nn.Sequential(
-            *(Residual(width) for _ in range(architecture.depth)), nn.LayerNorm(width)
-        )
-        mixture = MultivariateGaussianMDN(
-            size, width, width, architecture.components, head, custom_initialization=True
-        )
+        mixture = mixture_head(size, width, architecture.depth, architecture.components)
         self.density = MixtureDensityEstimator(mixture, torch.Size([size]), torch.Size([width]))
 
     def loss(self, columns: Columns) -> Tensor:

@@ -63,6 +63,10 @@ class Uniform(Distribution):
         return "U({:g}, {:g})".format(*self.uniform)
 
 
+def uniform(low: float, high: float) -> Uniform:
+    return Uniform(uniform=(low, high))
+
+
 class LogUniform(Distribution):
     log_uniform: tuple[PositiveFloat, PositiveFloat]
 

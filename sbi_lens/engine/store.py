@@ -115,7 +115,7 @@ class Store:
     def shard(self, name: str, block: int) -> Place:
         return self.path / name / f"c.{block}{'.0' * (self.arrays[name].ndim - 1)}"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         failures = self.attributes["failed_rows"]
         return f"{self.path}: {self.n_rows:,} rows, of which {failures:,} failed and hold NaN"
 

@@ -12,6 +12,7 @@ from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.importance import sample_near
 from sbi_lens.engine.least_squares import Mode
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import OK
 from sbi_lens.imaging import verdict
 from sbi_lens.imaging.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.cutout import Cutout, Unfit
@@ -67,10 +68,10 @@ class LensFitter:
         likelier = shows_quasar(cutout)
         first = self._fit(cutout, likelier, random)
         # The network alone does not judge the pixels, and so could not tell the two apart.
-        if first.status == verdict.OK or self.method == "neural":
+        if first.status == OK or self.method == "neural":
             return first
         second = self._fit(cutout, not likelier, random)
-        if second.status == verdict.OK:
+        if second.status == OK:
             return second
         nothing = (verdict.NO_QUASAR, verdict.NO_ARCS)
         found = [fit for fit in (first, second) if not fit.status.startswith(nothing)]
@@ -179,7 +180,7 @@ class LensFitter:
             draws = sample_near(target, mode, wanted, sampling.draws, sampling.max_renders, random)
             diagnostics = {"efficiency": draws.effective / draws.calls, "ess": draws.effective}
             diagnostics["mcmc"] = draws.method == "mcmc"
-            points, status = draws.points, verdict.sampling_fault(draws, wanted) or verdict.OK
+            points, status = draws.points, verdict.sampling_fault(draws, wanted) or OK
         except Unfit as reason:
             status = str(reason)
         scenes = _in_order_of_arrival(target, torch.cat([mode.point[None], points]))

@@ -5,13 +5,12 @@ from typing import Any, Self
 import torch
 from sbi.neural_nets.estimators.mixture_density_estimator import (
     MixtureDensityEstimator,
-    MultivariateGaussianMDN,
 )
-from torch import Tensor, nn
+from torch import Tensor
 
 from sbi_lens.engine.columns import Columns, to_device
 from sbi_lens.engine.estimator import Estimator
-from sbi_lens.engine.layers import ImageEmbedding, Residual
+from sbi_lens.engine.layers import ImageEmbedding, mixture_head
 from sbi_lens.engine.priors import Distribution, Variable
 from sbi_lens.engine.random import Random
 from sbi_lens.engine.training_settings import Architecture
@@ -49,11 +48,7 @@ class ImageEstimator(Estimator):
         super().__init__(architecture, examples)
         self.scenes, self.instrument = scenes, instrument
         width, size = architecture.width, len(scenes.free)
-        blocks = [Residual(width) for _ in range(architecture.depth - 1)]
-        head = nn.Sequential(*blocks, nn.LayerNorm(width))
-        mixture = MultivariateGaussianMDN(
-            size, width, width, architecture.components, head, custom_initialization=True
-        )
+        mixture = mixture_head(size, width, architecture.depth - 1, architecture.components)
         embedding = ImageEmbedding(examples["pixels"], width)
         self.density = MixtureDensityEstimator(
             mixture, torch.Size([size]), torch.Size(instrument.shape), embedding

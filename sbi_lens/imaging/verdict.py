@@ -13,7 +13,6 @@ from sbi_lens.imaging.scene import DARK, point
 from sbi_lens.imaging.scene_prior import ScenePrior
 from sbi_lens.imaging.target import Target
 
-OK = "ok"
 NO_QUASAR, NO_ARCS = "no quasar images found", "no arcs found"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
 _RARE = 1e-6  # a good lens fails any one test this seldom

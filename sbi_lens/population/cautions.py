@@ -9,10 +9,11 @@ from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.coreset import MAX_ERROR
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
+from sbi_lens.engine.results import OK
 from sbi_lens.errors import some_of
 from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
-from sbi_lens.population.fit import OK, OUTLIER, PopulationFit
+from sbi_lens.population.fit import OUTLIER, PopulationFit
 from sbi_lens.population.model import Lensing
 
 _LARGE_SAMPLE = 4000

@@ -111,10 +111,8 @@ class ExactLikelihood:
         # New rows can miss a lens that has only a sliver of solutions. It keeps its old nodes.
         missed = ~torch.isin(self._panels["lens"], torch.cat([part["lens"] for part in kept]))
         kept.append(take(self._panels, missed))
-        panels, matter = (
-            concatenate(kept),
-            torch.cat([*mattered, kept[-1]["log_weight"].isfinite()]),
-        )
+        panels = concatenate(kept)
+        matter = torch.cat([*mattered, kept[-1]["log_weight"].isfinite()])
         self._windows = windows_around(panels, matter, n_rows(lenses))
         self._panels = take(panels, panels["lens"].argsort(stable=True))
         return Grid(self._panels, lenses, model)

@@ -14,6 +14,7 @@ from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import OK
 from sbi_lens.errors import InputError
 from sbi_lens.population.exact import Scout
 from sbi_lens.population.exact_fit import fit_exact
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from sbi_lens.engine.column_estimator import ColumnEstimator
 
 Method = Literal["exact", "neural"]
-OK, LEFT_OUT, OUTLIER = "ok", "left out", "outlier"
+LEFT_OUT, OUTLIER = "left out", "outlier"
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
 _SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids
 Found = TypeVar("Found")

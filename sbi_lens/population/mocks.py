@@ -102,10 +102,8 @@ class PopulationSimulator(Settings):
         outer, inner = _misplaced(
             lensed["outer"] / kpc, lensed["inner"] / kpc, model.theta_err, random
         )
-        ratio, log_mstar = (
-            lensed["ratio"] + ratio_err * random.normal(n),
-            log_msps + mass_err * random.normal(n),
-        )
+        ratio = lensed["ratio"] + ratio_err * random.normal(n)
+        log_mstar = log_msps + mass_err * random.normal(n)
         return {
             "z_lens": z_lens,
             "z_source": z_source,

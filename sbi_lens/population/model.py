@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.priors import Prior, Uniform, Variable, bounds, normal_log_prob
+from sbi_lens.engine.priors import Prior, Variable, bounds, normal_log_prob, uniform
 from sbi_lens.engine.settings import Settings, off_by_default
 from sbi_lens.physics import haloes
 
@@ -33,27 +33,23 @@ _HALO = ("dm", "gamma")
 _MAX_OVERSHOOT = 8.0
 
 
-def _uniform(low: float, high: float) -> Uniform:
-    return Uniform(uniform=(low, high))
-
-
 class HyperPrior(Settings):
     """The defaults are wide enough for real galaxies, and infer their masses and sizes too."""
 
-    mu_dm: Variable = _uniform(9.0, 12.5)
-    beta_dm: Variable = _uniform(-1.0, 3.0)
-    xi_dm: Variable = _uniform(-2.0, 2.0)
-    sigma_dm: Variable = _uniform(0.02, 0.6)
-    mu_gamma: Variable = _uniform(0.8, 1.8)
-    beta_gamma: Variable = _uniform(-1.0, 1.0)
-    xi_gamma: Variable = _uniform(-1.0, 1.0)
-    sigma_gamma: Variable = _uniform(0.02, 0.5)
-    log_alpha_sps: Variable = _uniform(-0.5, 0.6)
-    mu_mstar: Variable = _uniform(10.0, 12.3)
-    sigma_mstar: Variable = _uniform(0.05, 0.8)
-    mu_reff: Variable = _uniform(0.0, 1.7)
-    beta_reff: Variable = _uniform(-0.5, 2.0)
-    sigma_reff: Variable = _uniform(0.03, 0.5)
+    mu_dm: Variable = uniform(9.0, 12.5)
+    beta_dm: Variable = uniform(-1.0, 3.0)
+    xi_dm: Variable = uniform(-2.0, 2.0)
+    sigma_dm: Variable = uniform(0.02, 0.6)
+    mu_gamma: Variable = uniform(0.8, 1.8)
+    beta_gamma: Variable = uniform(-1.0, 1.0)
+    xi_gamma: Variable = uniform(-1.0, 1.0)
+    sigma_gamma: Variable = uniform(0.02, 0.5)
+    log_alpha_sps: Variable = uniform(-0.5, 0.6)
+    mu_mstar: Variable = uniform(10.0, 12.3)
+    sigma_mstar: Variable = uniform(0.05, 0.8)
+    mu_reff: Variable = uniform(0.0, 1.7)
+    beta_reff: Variable = uniform(-0.5, 2.0)
+    sigma_reff: Variable = uniform(0.03, 0.5)
     sigma_alpha: Variable = off_by_default()  # of log alpha_sps from lens to lens
     log_rs_ratio: Variable = off_by_default()  # the haloes' scale radius over the model's
 
@@ -145,10 +141,8 @@ class Model(Settings):
         trust = hyper["sigma_reff"] ** 2 / size_variance
         diluted = {name: trust * hyper[name] for name in ("xi_dm", "xi_gamma")}
         seen = self.given_light(hyper | diluted | {"sigma_reff": size_variance.sqrt()}, lenses)
-        log_msps, size_scatter = (
-            seen["mu_mstar"] - hyper["log_alpha_sps"],
-            trust.sqrt() * self.log_r_eff_err,
-        )
+        log_msps = seen["mu_mstar"] - hyper["log_alpha_sps"]
+        size_scatter = trust.sqrt() * self.log_r_eff_err
         variance = seen["sigma_mstar"] ** 2 + hyper["sigma_alpha"] ** 2
         known = seen["sigma_mstar"] ** 2 / variance
         from_alpha = {k: seen[f"trend_{k}"] * known.sqrt() * hyper["sigma_alpha"] for k in _HALO}

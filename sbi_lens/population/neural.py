@@ -128,10 +128,8 @@ class NeuralLikelihood:
         """In parts: the population as seen, and the lens, for each row of hyper with each lens."""
         hyper = {name: values.to(self.lenses["ring"])[:, None] for name, values in hyper.items()}
         for lenses in self._parts(n_rows(hyper)):
-            shape, seen = (
-                (n_rows(hyper), n_rows(lenses)),
-                self.model.given_noisy_light(hyper, lenses),
-            )
+            shape = (n_rows(hyper), n_rows(lenses))
+            seen = self.model.given_noisy_light(hyper, lenses)
             yield (
                 {name: values.expand(shape).flatten() for name, values in seen.items()},
                 {name: values.expand(shape).flatten() for name, values in lenses.items()},

@@ -1,12 +1,10 @@
 """A finished population fit, as users and reports see it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.posterior import interval
+from sbi_lens.engine.results import FitResult
 from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.model import HyperPrior
 
@@ -16,21 +14,21 @@ SCOPE = (
 )
 
 
-@dataclass(frozen=True)
-class PopulationResult:
-    path: Path
-    summary: dict[str, Any]  # the content of summary.json
-    posterior: Posterior
-    lenses: pd.DataFrame  # the content of lenses.csv
+_ANSWERS = {
+    "log_alpha_sps": "Log of true over measured stellar mass",
+    "mu_dm": "Mean log dark mass within 5 kpc (M☉)",
+    "mu_gamma": "Mean inner slope of the halo",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class PopulationResult(FitResult):
     checks: dict[str, Check]
 
     @property
-    def parameters(self) -> dict[str, dict[str, float]]:
-        return self.summary["parameters"]
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.summary["warnings"]
+    def answers(self) -> list[str]:
+        found = self.parameters
+        return [f"{text}: {interval(found[k])}" for k, text in _ANSWERS.items() if k in found]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -51,8 +49,8 @@ class PopulationResult:
         found = self.summary["diagnostics"]
         return (
             f"{'Converged' if found['converged'] else 'NOT converged'}: at least "
-            f"{found['min_ess']:.0f} effective "
-            f"draws of every parameter, R-hat at most {found['max_r_hat']:.3f}."
+            f"{found['min_ess']:.0f} effective draws of every parameter, R-hat at most "
+            f"{found['max_r_hat']:.3f}."
         )
 
     def __str__(self) -> str:
@@ -70,8 +68,7 @@ class PopulationResult:
             f"Predictive check on the {STATISTICS[name]}: {'passed' if check.passed else 'FAILED'}"
             for name, check in self.checks.items()
         ]
-        lines += [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join([*lines, f"Report: {self.path / 'report.html'}"])
+        return "\n".join([*lines, *self._closing_lines()])
 
 
 def neural_shifts(results: list[PopulationResult]) -> dict[str, dict[str, dict[str, float]]]:

@@ -103,10 +103,8 @@ def _gnfw_of_mass(slope: Tensor, scale_radius: Tensor, m200: Tensor, radius: Ten
 def _fit(halo_of: Callable[..., Profile], target: Profile, *start: Tensor) -> Tensor:
     """Gauss-Newton on the relative error in surface density, for all haloes at once."""
     radii, parameters = _FITTED_RADII.to(target.scale_radius), torch.stack(start)
-    wanted, nudges = (
-        target.surface_density(radii),
-        0.01 * torch.eye(len(start)).to(radii)[..., None],
-    )
+    wanted = target.surface_density(radii)
+    nudges = 0.01 * torch.eye(len(start)).to(radii)[..., None]
 
     def errors(values: Tensor) -> Tensor:
         return (halo_of(*values).surface_density(radii) / wanted - 1).T.double()

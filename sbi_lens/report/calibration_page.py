@@ -9,7 +9,7 @@ from scipy.stats import binom
 
 from sbi_lens.engine.calibration import FALSE_ALARM, MAX_STANDARD_ERRORS, Trials
 from sbi_lens.report.page import Part, Picture, Section, Table, render
-from sbi_lens.report.population_figures import COLOURS, SYMBOLS
+from sbi_lens.report.style import COLOURS, SYMBOLS
 
 _GROUPS = {"survey": "Each survey's parameters", "lenses": "Each lens's parameters"}
 _COLUMNS, _BINS = 5, 10
@@ -77,7 +77,10 @@ def calibration_page(summary: dict[str, Any], trials: dict[str, Trials]) -> str:
         ]
         sections.append(Section(title, parts))
     credit = "TARP is from Lemos et al. 2023."
-    return render("Calibration", findings(summary), summary["warnings"], sections, credit)
+    verdict = "The posteriors passed." if summary["passed"] else "The posteriors FAILED."
+    return render(
+        "Calibration", [verdict], findings(summary), summary["warnings"], sections, credit
+    )
 
 
 def _ranks_figure(trials: Trials) -> Figure:

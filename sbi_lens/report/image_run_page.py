@@ -8,7 +8,7 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.report.lens_figures import joint_figure, lenses_figure
 from sbi_lens.report.lens_page import CREDIT
 from sbi_lens.report.page import Picture, Section, Table, render
-from sbi_lens.report.population_tables import interval
+from sbi_lens.report.style import interval_cell
 
 _GROUPS = {"doubles": 2, "quads": 4}
 _METRICS = ["Lenses", "Mean bias", "Mean error", "Median error", "χ²"]
@@ -22,17 +22,18 @@ def image_run_page(
     calibration: list[str],
 ) -> str:
     """`fits` are under their labels."""
-    n_lenses = next(iter(fits.values())).summary["n_lenses"]
+    first = next(iter(fits.values()))
+    n_lenses = first.summary["n_lenses"]
     lead = [
         f"{n_lenses:,} mock lenses in a universe with H0 = {truth:g} km/s/Mpc. Each fit has its "
         "own report, with every lens, under fits/.",
-        *next(iter(fits.values())).headline,
+        *first.notes,
     ]
     timed = {label: fit for label, fit in fits.items() if "h0" in fit.parameters}
     joint = [
         [
             label,
-            interval(fit.parameters["h0"]),
+            interval_cell(fit.parameters["h0"]),
             f"{fit.posterior.sigma('h0') / truth:.2%}",
             f"{(fit.parameters['h0']['median'] - truth) / fit.posterior.sigma('h0'):+.1f}",
             *_metrics(fit.lenses, truth),
@@ -76,7 +77,7 @@ def image_run_page(
         ),
     ]
     shared = [
-        [label, name, interval(values), MEANINGS[name]]
+        [label, name, interval_cell(values), MEANINGS[name]]
         for label, fit in fits.items()
         for name, values in fit.parameters.items()
         if name != "h0"
@@ -86,7 +87,7 @@ def image_run_page(
     )
     population = Section("The population", [table] * bool(shared))
     sections = [sections[0], population, *sections[1:]] if timed else [population, sections[2]]
-    return render(title, lead, warnings, sections, CREDIT)
+    return render(title, first.answers, lead, warnings, sections, CREDIT)
 
 
 def _metrics(lenses: pd.DataFrame, truth: float) -> list[str]:

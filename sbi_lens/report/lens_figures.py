@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from scipy.stats import gaussian_kde
 
 from sbi_lens.engine.columns import Columns
-from sbi_lens.report.population_figures import COLOURS
+from sbi_lens.report.style import COLOURS
 
 _H0_LABELS = {
     "h0": r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)",

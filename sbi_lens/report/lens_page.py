@@ -8,7 +8,8 @@ import pandas as pd
 from sbi_lens.cosmography.hyper import MEANINGS
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.imaging.verdict import OK
+from sbi_lens.engine.results import OK
+from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.lens_figures import (
     PULL_LIMIT,
     joint_figure,
@@ -17,8 +18,7 @@ from sbi_lens.report.lens_figures import (
     quality_figure,
 )
 from sbi_lens.report.page import Card, Gallery, Picture, Section, Table, render
-from sbi_lens.report.population_figures import draws_figure
-from sbi_lens.report.population_tables import interval
+from sbi_lens.report.style import interval_cell
 
 CREDIT = "The model is that of Park et al. 2021, ApJ 910, 39."
 _SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 600, 10
@@ -36,24 +36,24 @@ _METHODS = {
 
 
 def lens_page(result: LensResult) -> str:
-    settings, lead = result.summary["settings"], result.headline
+    settings, lead = result.summary["settings"], result.notes
     if result.from_images:
         lead.append(f"{Path(settings['input']).name}: {_METHODS[settings['method']]}")
     sections = [_joint_section(result), _lenses_section(result), _settings_section(result)]
     title = "Lens models" if result.from_images else "Lenses together"
     title += " and H0" * (result.summary["n_lenses_in_h0"] > 0)
-    return render(title, lead, result.warnings, sections, CREDIT)
+    return render(title, result.answers, lead, result.warnings, sections, CREDIT)
 
 
 def _joint_section(result: LensResult) -> Section:
-    section, draws, truth = (
-        Section("All lenses together"),
-        result.posterior.draws,
-        result.summary["true_h0"],
-    )
+    section = Section("All lenses together")
+    draws = result.posterior.draws
+    truth = result.summary["true_h0"]
     if not draws:
         return section
-    rows = [[name, interval(values), MEANINGS[name]] for name, values in result.parameters.items()]
+    rows = [
+        [name, interval_cell(values), MEANINGS[name]] for name, values in result.parameters.items()
+    ]
     header = ["Parameter", "Posterior", "Meaning"]
     section.parts.append(Table("Medians and 68% intervals, in flat LCDM.", header, rows))
     end = "_offset" * bool(result.summary.get("blinded"))
@@ -69,7 +69,7 @@ def _joint_section(result: LensResult) -> Section:
             ]
         )
     if len(names := [name for name in draws if "power_law" not in name]) > 1:
-        figure = draws_figure({"joint": draws}, names)
+        figure = corner_figure({"joint": draws}, names)
         section.parts.append(Picture("68% and 95% contours.", figure))
     return section
 

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from sbi_lens.engine.columns import Columns
-from sbi_lens.report.population_figures import COLOURS
+from sbi_lens.report.style import COLOURS
 
 
 def profiles_figure(profiles: Columns) -> Figure:

@@ -61,11 +61,22 @@ class Section:
 
 
 def render(
-    title: str, lead: list[str], warnings: list[str], sections: list[Section], credit: str
+    title: str,
+    answers: list[str],
+    lead: list[str],
+    warnings: list[str],
+    sections: list[Section],
+    credit: str,
 ) -> str:
     environment = Environment(
         loader=PackageLoader("sbi_lens.report"), autoescape=True, trim_blocks=True
     )
     return environment.get_template("report.html").render(
-        title=title, lead=lead, warnings=warnings, sections=sections, credit=credit, version=VERSION
+        title=title,
+        answers=answers,
+        lead=lead,
+        warnings=warnings,
+        sections=sections,
+        credit=credit,
+        version=VERSION,
     )

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from sbi_lens.engine.results import OK
 from sbi_lens.population.checks import MIN_LENSES
-from sbi_lens.population.fit import OK
 from sbi_lens.population.result import SCOPE, PopulationResult
 from sbi_lens.report.page import Part, Picture, Section, Table, render
-from sbi_lens.report.population_figures import SYMBOLS, checks_figure, corner_figure, lenses_figure
+from sbi_lens.report.population_figures import checks_figure, population_corner, structure_figure
 from sbi_lens.report.population_tables import check_table, parameter_table
 
 CREDIT = "The model is that of Sonnenfeld & Cautun 2021, A&A 651, A18."
@@ -23,12 +23,9 @@ def population_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
         result.convergence,
         SCOPE,
     ]
-    names = [name for name in result.parameters if name in SYMBOLS] or list(result.parameters)
     population: list[Part] = [
         parameter_table({"Posterior": result}, None),
-        Picture(
-            "68% and 95% regions of the posterior.", corner_figure({result.label: result}, names)
-        ),
+        Picture("68% and 95% regions of the posterior.", population_corner({result.label: result})),
     ]
     sections = [
         Section("The population", population),
@@ -36,7 +33,7 @@ def population_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
         _lenses_section(result.lenses, catalogue),
         Section("Settings", [_settings_table(result)]),
     ]
-    return render("Lens population fit", lead, result.warnings, sections, CREDIT)
+    return render("Lens population fit", result.answers, lead, result.warnings, sections, CREDIT)
 
 
 def checks_section(
@@ -57,7 +54,7 @@ def _lenses_section(lenses: pd.DataFrame, catalogue: pd.DataFrame) -> Section:
         "Each lens's median and 68% interval under the inferred population; all are in lenses.csv."
     )
     section = Section(
-        "The lenses", [Picture(caption, lenses_figure(lenses, catalogue["log_mstar"]))]
+        "The lenses", [Picture(caption, structure_figure(lenses, catalogue["log_mstar"]))]
     )
     flagged = lenses.loc[lenses["status"] != OK, ["name", "status"]]
     if len(flagged):

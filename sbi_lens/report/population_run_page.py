@@ -8,9 +8,10 @@ from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.population.model import ModelName
 from sbi_lens.population.result import SCOPE, PopulationResult, neural_shifts
 from sbi_lens.population.truth import example_profiles
+from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.mock_figures import histogram_figure, profiles_figure, slopes_figure
 from sbi_lens.report.page import Picture, Section, Table, render
-from sbi_lens.report.population_figures import SYMBOLS, corner_figure
+from sbi_lens.report.population_figures import population_corner
 from sbi_lens.report.population_page import CREDIT, checks_section
 from sbi_lens.report.population_tables import parameter_table
 
@@ -52,14 +53,15 @@ def population_run_page(experiment: Experiment, calibration: list[str]) -> str:
     main = [fit for fit in fits if fit.options["lensing"] == fits[0].options["lensing"]]
     checked = _labelled([fit for fit in main if not fit.options["ignore_magnification"]] or main)
     sections = [
-        _neural_section(fits),
         *(_model_section(experiment, main, model) for model in experiment.truths),
+        _neural_section(fits),
         _lensing_section(experiment, fits),
         checks_section(checked, checked, _compare("Fig. 10")),
         Section("Calibration", [*calibration]),
         _survey_section(experiment),
     ]
-    return render(experiment.title, lead, experiment.warnings, sections, CREDIT)
+    answers = [f"{line} ({main[0].label})" for line in main[0].answers[:1]]
+    return render(experiment.title, answers, lead, experiment.warnings, sections, CREDIT)
 
 
 def _compare(item: str) -> str:
@@ -98,12 +100,9 @@ def _model_section(
     if chosen := [fit for fit in fits if fit.options["model"] == model]:
         labelled, truth = _labelled(chosen), experiment.truths[model]
         table, figure = map(_compare, _COUNTERPARTS[model])
-        names = [name for name in chosen[0].parameters if name in SYMBOLS] or list(
-            chosen[0].parameters
-        )
         section.parts.append(parameter_table(labelled, truth, table))
         section.parts.append(
-            Picture(f"68% and 95% regions. {figure}", corner_figure(labelled, names, truth))
+            Picture(f"68% and 95% regions. {figure}", population_corner(labelled, truth))
         )
     return section
 
@@ -121,7 +120,8 @@ def _lensing_section(experiment: Experiment, fits: list[PopulationResult]) -> Se
             names: list[str] = [
                 name for name in ("mu_dm", "mu_gamma", "log_alpha_sps") if name in other.parameters
             ]
-            figure = corner_figure(labelled, names or list(other.parameters), truth)
+            draws = {label: fit.posterior.draws for label, fit in labelled.items()}
+            figure = corner_figure(draws, names or list(other.parameters), truth)
             section.parts.append(parameter_table(labelled, truth))
             section.parts.append(Picture(f"68% and 95% regions. {_compare('Fig. 9')}", figure))
     return section

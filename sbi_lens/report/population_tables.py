@@ -1,8 +1,9 @@
-"""The tables that reports share."""
+"""Tables of population fits."""
 
 from sbi_lens.population.checks import LEAST_TAIL, STATISTICS
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.page import Table
+from sbi_lens.report.style import interval_cell
 
 _MEANINGS = {
     "mu_dm": "Mean log dark mass within 5 kpc (M☉), at the pivot",
@@ -24,17 +25,6 @@ _MEANINGS = {
 }
 
 
-def interval(values: dict[str, float]) -> str:
-    median = values["median"]
-    return "\N{NO-BREAK SPACE}".join(
-        [
-            f"{median:.3f}",
-            f"+{values['upper'] - median:.3f}",
-            f"\N{MINUS SIGN}{median - values['lower']:.3f}",
-        ]
-    )
-
-
 def parameter_table(
     fits: dict[str, PopulationResult], truth: dict[str, float] | None, note: str = ""
 ) -> Table:
@@ -44,7 +34,7 @@ def parameter_table(
         [
             name,
             *([f"{truth[name]:.3f}"] if truth else []),
-            *(interval(fit.parameters[name]) for fit in fits.values()),
+            *(interval_cell(fit.parameters[name]) for fit in fits.values()),
             str(getattr(first.prior, name)).replace(" ", "\N{NO-BREAK SPACE}"),
             _MEANINGS[name],
         ]

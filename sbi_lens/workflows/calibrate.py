@@ -14,11 +14,12 @@ from sbi_lens.engine.files import check_writable, read_json, write_json, write_t
 from sbi_lens.engine.formats import header
 from sbi_lens.engine.locks import exclusive
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import REPORT, SUMMARY, Reported
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.report.calibration_page import calibration_page, findings
 from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
 from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
-from sbi_lens.workflows.results import REPORT, SUMMARY, versions
+from sbi_lens.workflows.results import versions
 from sbi_lens.workflows.settings.calibration import Calibration
 from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.settings.custom import CustomConfig
@@ -39,9 +40,8 @@ _SURVEYS, _SETTINGS = "surveys", "settings.json"
 _LEAST_FITTED = 3
 
 
-@dataclass(frozen=True)
-class CalibrationResult:
-    path: Path
+@dataclass(frozen=True, repr=False)
+class CalibrationResult(Reported):
     summary: dict[str, Any]  # the content of summary.json
 
     @property
@@ -222,10 +222,8 @@ def _lens_trials(fitted: list[Receipt]) -> Trials:
 
 
 def _warnings(fitted: list[Receipt], refusals: list[str], n_lenses: int) -> list[str]:
-    stuck, flagged = (
-        sum(not r["converged"] for r in fitted),
-        sum(r["lenses_not_ok"] for r in fitted),
-    )
+    stuck = sum(not r["converged"] for r in fitted)
+    flagged = sum(r["lenses_not_ok"] for r in fitted)
     counts = {
         f"surveys were refused by the fit, and are left out: {some_of(refusals, 2, ' ')}": len(
             refusals

@@ -9,15 +9,15 @@ from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
+from sbi_lens.engine.results import OK
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.imaging.verdict import OK
 from sbi_lens.workflows.inputs.distance_tables import read_distances
 from sbi_lens.workflows.inputs.schema import REDSHIFTS, repeats
 from sbi_lens.workflows.inputs.tables import TableLike
-from sbi_lens.workflows.joint import image_settings, joint_result
+from sbi_lens.workflows.joint import joint_result
 from sbi_lens.workflows.results import check_destination, load_as_result
-from sbi_lens.workflows.settings.loading import ConfigLike
+from sbi_lens.workflows.settings.loading import ConfigLike, load_image_config
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 
@@ -36,7 +36,7 @@ def fit_h0(
 
     The result is blinded if asked, or if any input is.
     """
-    settings, folder = image_settings(config, seed, omega_m), Path(out)
+    settings, folder = load_image_config(config, seed, omega_m), Path(out)
     sources = tuple(s.path if isinstance(s, LensResult) else s for s in sources)
     paths = [Path(source).resolve() for source in sources if isinstance(source, str | Path)]
     if not sources or len(set(paths)) < len(paths):
@@ -49,10 +49,8 @@ def fit_h0(
         check_destination(folder, overwrite, source)
         if isinstance(source, str | Path) and Path(source).is_dir():
             fitted, files = _fitted(Path(source)), LensFiles(Path(source))
-            prior, rows = (
-                ScenePrior(**fitted.summary["settings"]["prior"]),
-                range(len(fitted.lenses)),
-            )
+            prior = ScenePrior(**fitted.summary["settings"]["prior"])
+            rows = range(len(fitted.lenses))
             lenses += [files.evidence(row, files.receipt(row), prior) for row in rows]
             blind |= is_blinded(fitted.path)
             origins.append(str(source))
@@ -70,14 +68,18 @@ def fit_h0(
         "analysis": "h0",
         "true_h0": true_h0 or (truths.pop() if len(truths) == 1 else None),
         "settings": record,
-        "warnings": list(
-            dict.fromkeys(warnings + repeats([lens.values["name"] for lens in lenses]))
-        ),
+        "warnings": list(dict.fromkeys(warnings + repeats([_identity(lens) for lens in lenses]))),
     }
     result = joint_result(folder, lenses, settings, summary)
     if blind:
         blind_folder(folder)
     return publish(result)
+
+
+def _identity(lens: Evidence) -> str:
+    """Unnamed lenses go by their row's number, which those of another input share."""
+    name, redshift = lens.values["name"], lens.values.get("z_lens")
+    return f"{name} (z = {redshift:.5g})" if name.isdigit() and redshift else name
 
 
 def _fitted(folder: Path) -> LensResult:

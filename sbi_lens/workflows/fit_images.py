@@ -18,12 +18,12 @@ from sbi_lens.imaging.fit_settings import Method, Tolerances
 from sbi_lens.workflows.estimators import ImageNetworks
 from sbi_lens.workflows.inputs.image_catalogue import read_image_catalogue
 from sbi_lens.workflows.inputs.tables import TableLike
-from sbi_lens.workflows.joint import image_settings, joint_result
+from sbi_lens.workflows.joint import joint_result
 from sbi_lens.workflows.lens_job import UNREADABLE, LensJob, fingerprint
 from sbi_lens.workflows.results import FILES, check_destination
 from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.settings.images import ImageFitOptions
-from sbi_lens.workflows.settings.loading import ConfigLike, validate
+from sbi_lens.workflows.settings.loading import ConfigLike, load_image_config, validate
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 # Fewer lenses than these are done before a cluster would have started.
@@ -55,7 +55,7 @@ def fit_images(
     against it. With `blind`, H0 and distances stay hidden until `unblind`. Called again after it
     was stopped, it fits only the lenses that are missing.
     """
-    settings, folder = image_settings(config, seed, omega_m), Path(out)
+    settings, folder = load_image_config(config, seed, omega_m), Path(out)
     pool = choose_workers(workers, cluster, device)
     validate(ImageFitOptions, {"method": method}, "options")
     catalogue = read_image_catalogue(source, columns)

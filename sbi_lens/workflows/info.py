@@ -11,13 +11,14 @@ import pandas as pd
 from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.files import read_json
 from sbi_lens.engine.formats import check_header
+from sbi_lens.engine.results import SUMMARY
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.inputs import catalogue, distance_tables, image_catalogue
 from sbi_lens.workflows.inputs.column_names import column_key
 from sbi_lens.workflows.inputs.schema import MAX_LENSES, Schema, names_a_store
-from sbi_lens.workflows.inputs.tables import TableLike, read_table
-from sbi_lens.workflows.results import RUN_RECORD, SUMMARY, load_result
+from sbi_lens.workflows.inputs.tables import RawTable, TableLike, read_table
+from sbi_lens.workflows.results import RUN_RECORD, load_result
 from sbi_lens.workflows.settings.loading import ConfigLike, load_as, load_config
 from sbi_lens.workflows.settings.population import Config
 
@@ -27,7 +28,7 @@ class Info:
     text: str
     content: dict[str, Any]  # plain values, ready for JSON
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text
 
 
@@ -45,7 +46,7 @@ def info(
     if path and _is_safetensors(path):
         return _describe_estimator(path)
 
-    kind = _kind_of_table(source, columns or {})
+    kind, source = _kind_of_table(source, columns or {})
     if kind is image_catalogue.SCHEMA:
         return _describe_cutouts(image_catalogue.read_image_catalogue(source, columns))
     if kind is distance_tables.SCHEMA:
@@ -55,14 +56,13 @@ def info(
     return _describe_table(found.origin, "catalogue", found.table, found.warnings)
 
 
-def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> Schema:
-    """The kind with the most of the table's columns."""
+def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> tuple[Schema, RawTable]:
+    """The kind with the most of the table's columns, and the table as read."""
     kinds = (catalogue.SCHEMA, image_catalogue.SCHEMA, distance_tables.SCHEMA)
     expected = [*columns.values(), *(name for kind in kinds for name in kind.columns)]
-    present = {
-        column_key(name) for name in (*columns, *read_table(source, expected, MAX_LENSES).cells)
-    }
-    return max(kinds, key=lambda kind: len(present & set(kind.columns)))
+    table = read_table(source, expected, MAX_LENSES)
+    present = {column_key(name) for name in (*columns, *table.cells)}
+    return max(kinds, key=lambda kind: len(present & set(kind.columns))), table
 
 
 def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
@@ -108,14 +108,13 @@ def _describe_folder(path: Path) -> Info:
         check_header(record, "run", path)
         state = "a finished" if (path / SUMMARY).exists() else "an unfinished"
         return _as_json(f"{path}: {state} run", record)
-    if (path / SUMMARY).exists() and (summary := read_json(path / SUMMARY)).get(
-        "kind"
-    ) == "calibration":
+    summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
+    if summary.get("kind") == "calibration":
         from sbi_lens.workflows.calibrate import CalibrationResult
 
         check_header(summary, "calibration", path)
         return Info(str(CalibrationResult(path, summary)), summary)
-    if (path / SUMMARY).exists():
+    if summary:
         result = load_result(path)
         return Info(str(result), result.summary)
     raise InputError(f"{path} is a folder that holds no store, result or run.")

@@ -12,13 +12,11 @@ from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.engine.formats import header
 from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Uniform
 from sbi_lens.engine.random import Random
-from sbi_lens.errors import InputError, some_of
-from sbi_lens.imaging.verdict import OK
+from sbi_lens.engine.results import OK
+from sbi_lens.errors import some_of
 from sbi_lens.workflows.results import versions
 from sbi_lens.workflows.settings.images import ImageConfig, ImageModel
-from sbi_lens.workflows.settings.loading import ConfigLike, load_as, validate
 
 _LEADING = ["name", "status", "n_images"]
 _LEADING += [name + end for name in ("theta_e", "gamma", "ddt", "h0") for end in ("", "_err")]
@@ -27,29 +25,14 @@ _MAY_REACH_LIMITS = ("mu_ellipticity", "mu_shear")  # zero is a natural value of
 _TENSION, _NEAR_EDGE = 4.5, 3.0  # sigma
 
 
-def image_settings(
-    config: ConfigLike, seed: int | None, omega_m: float | str | None
-) -> ImageConfig:
-    settings = load_as(ImageConfig, config, seed)
-    if omega_m is None:
-        return settings
-    try:
-        density = Uniform(uniform=(0.05, 0.5)) if str(omega_m).lower() == "free" else float(omega_m)
-    except ValueError:
-        raise InputError(f"--omega-m {omega_m}: give a number, or the word free.") from None
-    model = validate(ImageModel, dict(settings.model) | {"omega_m": density}, "--omega-m")
-    return settings.model_copy(update={"model": model})
-
-
 def joint_result(
     folder: Path, evidence: list[Evidence], settings: ImageConfig, record: dict[str, Any]
 ) -> LensResult:
     """`record` starts the summary, with its `true_h0`."""
     cosmology = Cosmology(settings.model.h0_prior, settings.model.omega_m)
     lenses, used = [dict(lens.values) for lens in evidence], {}
-    for row, (lens, distance) in enumerate(
-        zip(lenses, (e.distance for e in evidence), strict=True)
-    ):
+    for row, lens in enumerate(lenses):
+        distance = evidence[row].distance
         if distance and not cosmology.allows(distance):
             lens["status"] = (
                 f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
@@ -95,8 +78,7 @@ def _warnings(table: pd.DataFrame, posterior: Posterior, model: ImageModel) -> l
         listed = [f"{name} ({status})" for name, status in flagged[["name", "status"]].to_numpy()]
         warnings.append(
             f"{len(flagged):,} of {len(table):,} lenses are not ok, and are left out of the "
-            "joint fit, which "
-            f"is a selection: {some_of(listed, 5, '; ')}."
+            f"joint fit, which is a selection: {some_of(listed, 5, '; ')}."
         )
     if not posterior.diagnostics.get("converged", True):
         warnings.append("The sampling of the joint fit has not converged.")

@@ -17,12 +17,12 @@ from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.devices import torch_threads
 from sbi_lens.engine.posterior import PERCENTILES
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import OK
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.export import to_lenstronomy
 from sbi_lens.imaging.fit import LensFit, LensFitter
 from sbi_lens.imaging.fit_settings import Method
 from sbi_lens.imaging.scene import turned
-from sbi_lens.imaging.verdict import OK
 from sbi_lens.workflows.estimators import ImageNetworks
 from sbi_lens.workflows.inputs.cutouts import Observation, open_cutout
 from sbi_lens.workflows.inputs.fits_files import split_extension

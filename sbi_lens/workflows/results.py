@@ -12,11 +12,12 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.engine.files import check_writable, read_json, replacing, write_json, write_text
 from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.posterior import Posterior
+from sbi_lens.engine.results import REPORT, SUMMARY
 from sbi_lens.errors import InputError
 from sbi_lens.population.checks import Check
 from sbi_lens.population.result import PopulationResult
 
-SUMMARY, REPORT, RUN_RECORD = "summary.json", "report.html", "run.json"
+RUN_RECORD = "run.json"
 _POSTERIOR, _LENSES, _CHECKS = "posterior.nc", "lenses.csv", "checks.json"
 FILES = (SUMMARY, REPORT, _POSTERIOR, _LENSES, _CHECKS)
 Result = TypeVar("Result", PopulationResult, LensResult)

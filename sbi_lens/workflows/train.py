@@ -24,7 +24,7 @@ class TrainingResult:
     path: Path
     estimator: Estimator
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         record = self.estimator.provenance
         return (
             f"{self.path}: {record['examples_seen']:,} examples from {record['n_lenses']:,} "

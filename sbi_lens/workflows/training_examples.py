@@ -96,8 +96,6 @@ def stored_examples(
 
 
 def _held_out(simulator: Simulator, prepare: Prepare, seed: int) -> Columns:
-    random, n = (
-        Random(seed, "held out"),
-        max(_HELD_OUT_BATCHES * simulator.batch_size, _LEAST_HELD_OUT),
-    )
+    random = Random(seed, "held out")
+    n = max(_HELD_OUT_BATCHES * simulator.batch_size, _LEAST_HELD_OUT)
     return prepare(random, simulate_rows(simulator, random.integer(), 0, n))

@@ -87,7 +87,7 @@ def test_however_a_lens_is_saved_it_gives_the_same_model(lens, tmp_path):
         lens.row(tmp_path, "east left", (), header_for([[-1, 0], [0, 1]]), **mirrored),
         lens.row(tmp_path, "rolled", (), header_for([[0, -1], [1, 0]]), **rolled),
     ]
-    result = fit(rows, tmp_path / "fit")
+    result = fit(rows, tmp_path / "fit", config=None)
     lenses = result.lenses
     assert (lenses["status"] == "ok").all()
     assert (lenses["n_images"] == 4).all()
@@ -124,7 +124,7 @@ def test_each_bad_lens_gets_a_status_and_stops_no_other(lens, park, tmp_path):
         "no quasar images": lens.row(tmp_path, "blank", image=blank, noise=0 * noise + noise.min()),
         "no data": lens.row(tmp_path, "empty", image=np.nan * noise),
         "unreadable": good | {"name": "lost", "image": "nowhere.fits"},
-        "no quasar images found": Lens(park, theta_e=3.0, host_mag=24.0).row(tmp_path, "large", ()),
+        "cutout too small": Lens(park, theta_e=3.0, host_mag=24.0).row(tmp_path, "large", ()),
         "ok": good,
         "delays disagree": good | {"name": "swapped", "dt_b": good["dt_d"], "dt_d": good["dt_b"]},
         "outside the prior": good | {f"dt_{k}": -good[f"dt_{k}"] for k in "bcd"} | {"name": "back"},

@@ -20,6 +20,7 @@ def run_custom(settings: CustomConfig, folder: RunFolder) -> RunResult:
     sections = [Section("Calibration", [*calibration]), Section("Parameters", [prior])]
     summary = {"n_lenses": record["n_lenses"], "held_out_loss": record["held_out_loss"]}
     folder.finish(
-        render(settings.title, [lead], unchecked, sections, ""), summary | {"warnings": unchecked}
+        render(settings.title, [lead], [], unchecked, sections, ""),
+        summary | {"warnings": unchecked},
     )
     return RunResult(folder.path, {}, [lead, *calibration, *unchecked])

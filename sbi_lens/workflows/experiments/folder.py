@@ -8,9 +8,10 @@ from sbi_lens.engine.cluster_settings import Workers
 from sbi_lens.engine.files import read_json, remove, write_json, write_text
 from sbi_lens.engine.formats import check_header, header
 from sbi_lens.engine.progress import log
+from sbi_lens.engine.results import REPORT, SUMMARY, Reported
 from sbi_lens.errors import InputError
 from sbi_lens.report.calibration_page import findings
-from sbi_lens.workflows.results import REPORT, RUN_RECORD, SUMMARY, versions
+from sbi_lens.workflows.results import RUN_RECORD, versions
 from sbi_lens.workflows.settings.loading import AnyConfig
 from sbi_lens.workflows.settings.population import Config
 from sbi_lens.workflows.simulate import simulate
@@ -32,9 +33,8 @@ _OWN = (
 )
 
 
-@dataclass(frozen=True)
-class RunResult:
-    path: Path
+@dataclass(frozen=True, repr=False)
+class RunResult(Reported):
     fits: dict[str, Any]  # each fit's result, by the name of its folder
     findings: list[str]
 

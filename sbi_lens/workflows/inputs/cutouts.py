@@ -24,6 +24,8 @@ from sbi_lens.workflows.inputs.image_catalogue import SOURCES
 _BORDER = 2  # pixels; drizzling and resampling spoil them
 _MASK_CENTRE, _CLEAR_MAJORITY = 1.5, 0.65  # arcsec, and a share of the pixels within it
 _SAME_SCALE = 0.01
+_SHALLOWEST = 21.5  # AB magnitude of the noise in a square arcsec; SDSS reaches about 25
+_MOST_SCATTER = 8.0  # of the pixels, over their stated noise
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
         good &= _kept_by(_like(frame, row["mask"], ("MASK", "DQ")), scale, row["mask"])
     good[:_BORDER] = good[-_BORDER:] = good[:, :_BORDER] = good[:, -_BORDER:] = False
 
+    zero_point = _stated(row, frame, "zero_point", frame.zero_point(scale))
+    _check_units(frame, np.where(good, noise, np.nan), row["noise"], scale, zero_point)
+
     def numbers(pattern: str) -> torch.Tensor:
         values = [row.get(pattern.format(label), math.nan) for label in LABELS]
         return torch.tensor(values, dtype=torch.float64, device=device)
@@ -62,7 +67,7 @@ def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
         torch.tensor(np.where(good, noise, np.inf), dtype=torch.float32, device=device),
         _psf(read_psf(Path(row["psf"])), scale, row["psf_supersampling"]),
         scale,
-        _stated(row, frame, "zero_point", frame.zero_point),
+        zero_point,
         torch.complex(numbers("x_{}"), numbers("y_{}")),
         numbers("dt_{}"),
         numbers("dt_{}_err"),
@@ -106,6 +111,30 @@ def _like(frame: Frame, file: str, usual: tuple[str, ...]) -> np.ndarray:
             f"{file} has the shape {pixels.shape}, but its image has {frame.pixels.shape}."
         )
     return pixels
+
+
+def _check_units(
+    frame: Frame, noise: np.ndarray, noise_file: str, scale: float, zero_point: float
+) -> None:
+    """`noise` is NaN where a pixel is not used."""
+    # Second differences take out the light, and have six times the variance of a pixel.
+    pulls = abs(np.diff(frame.pixels, 2) / (math.sqrt(6) * noise[:, 1:-1]))
+    if not np.isfinite(pulls).any():
+        return
+    depth = zero_point - 2.5 * math.log10(np.nanquantile(noise, 0.2) / scale)
+    own_zero_point, seconds = frame.zero_point(scale), frame.seconds_summed or 1.0
+    per_second = own_zero_point and own_zero_point - 2.5 * math.log10(seconds)
+    if depth < _SHALLOWEST or (per_second and seconds > 2 and abs(zero_point - per_second) < 0.3):
+        raise InputError(
+            f"{frame.path} looks like counts, where its zero point is for counts per second: its "
+            f"noise is as bright as {depth:.1f} mag in a square arcsec. Divide the image and the "
+            f"noise by the exposure time; or check that {noise_file} is no weight map."
+        )
+    if (scatter := 1.48 * np.nanmedian(pulls)) > _MOST_SCATTER:
+        raise InputError(
+            f"the pixels of {frame.path} scatter {scatter:.3g} times as much as {noise_file} says. "
+            "Give the noise as 1 sigma, not as a variance, and in the image's unit."
+        )
 
 
 def _kept_by(mask: np.ndarray, scale: float, file: str) -> np.ndarray:

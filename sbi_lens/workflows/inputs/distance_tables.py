@@ -36,8 +36,7 @@ def read_distances(
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(dict.fromkeys(_PERCENTILES, "Mpc"))
     read.check(_find_problems(read.values))
-    folder = Path(source).parent if isinstance(source, str | Path) else Path()
-    return read, [_distance(row, folder) for row in read.table.to_dict("records")]
+    return read, [_distance(row, read.raw.folder) for row in read.table.to_dict("records")]
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
@@ -64,9 +63,8 @@ def _distance(row: dict[Any, Any], folder: Path) -> Distance:
             samples = np.load(path).astype(float).squeeze()
         else:
             samples = np.genfromtxt(path, delimiter=",", encoding="utf-8-sig")
-            samples = (
-                samples[1:] if samples.ndim and np.isnan(samples[0]).all() else samples
-            )  # a header
+            has_header = samples.ndim and np.isnan(samples[0]).all()
+            samples = samples[1:] if has_header else samples
     except (OSError, ValueError, IndexError) as error:
         raise InputError(f"{path}, the samples of {row['name']}, cannot be read: {error}") from None
     if (

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
-from astropy.wcs import WCS
 
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.instrument import MAX_PIXELS, MAX_PSF_SAMPLES
+from sbi_lens.physics.distances import ARCSEC
 
 _SCALE_KEYS = ("PIXSCALE", "PIXSCAL1", "PIXELSCL")
 _ZERO_POINT_KEYS = ("ZP", "ZPT", "ZEROPT", "MAGZP", "MAGZPT", "MAGZERO", "PHOTZP", "ABZP")
+_JANSKYS = {"mjy/sr": 1e6, "njy": 1e-9, "ujy": 1e-6, "nanomaggy": 3.631e-6, "nanomaggies": 3.631e-6}
+_COUNTS = ("electrons", "electron", "counts", "count", "adu", "dn")
 _MOST_SKEW = 0.005
 
 
@@ -29,8 +31,11 @@ class Frame:
     @cached_property
     def to_sky(self) -> np.ndarray | None:
         """From a step in columns and rows to arcsec east and north, at the middle of the frame."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", AstropyWarning)
+        if "CTYPE1" not in self.header:
+            return None
+        from astropy.wcs import WCS  # half a second, which most mocks need not wait
+
+        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
             # Distortion tables are in other extensions, and nothing beside the scale of a cutout.
             cards = [
                 card
@@ -55,12 +60,23 @@ class Frame:
             self._number(_SCALE_KEYS) if matrix is None else math.sqrt(abs(np.linalg.det(matrix)))
         )
 
-    @property
-    def zero_point(self) -> float | None:
+    def zero_point(self, pixel_scale: float) -> float | None:
+        """The AB magnitude of a pixel value of 1, from whichever cards give it."""
+        unit = str(self.header.get("BUNIT", "")).strip()
+        if unit.casefold() in _JANSKYS:
+            area = (pixel_scale * ARCSEC) ** 2 if unit.endswith("sr") else 1.0
+            return 8.9 - 2.5 * math.log10(_JANSKYS[unit.casefold()] * area)
         flam, wavelength = self._number(("PHOTFLAM",)), self._number(("PHOTPLAM",))
-        if flam and wavelength:  # HST's cards
+        if flam and wavelength:  # HST's cards, which are for one second whatever the unit
+            flam /= self.seconds_summed or 1.0
             return -2.5 * math.log10(flam) - 5 * math.log10(wavelength) - 2.408
         return self._number(_ZERO_POINT_KEYS)
+
+    @property
+    def seconds_summed(self) -> float | None:
+        """The exposure, if the header says that the pixels are counts and not a rate."""
+        counted = str(self.header.get("BUNIT", "")).strip().casefold() in _COUNTS
+        return self._number(("EXPTIME",)) if counted else None
 
     def _number(self, keys: tuple[str, ...]) -> float | None:
         values: list[Any] = [self.header.get(key) for key in keys]

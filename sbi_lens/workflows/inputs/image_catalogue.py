@@ -112,8 +112,7 @@ def read_image_catalogue(
             "A delay needs the positions of its image and of image A, so some were not used for "
             f"{some_of(table['name'][loose].tolist())}."
         )
-    folder = Path(source).parent if isinstance(source, str | Path) else Path()
-    return ImageCatalogue(read.raw.origin, table, warnings, folder)
+    return ImageCatalogue(read.raw.origin, table, warnings, read.raw.folder)
 
 
 def _read_store(path: TableLike) -> ImageCatalogue:

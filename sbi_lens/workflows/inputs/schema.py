@@ -15,9 +15,7 @@ from sbi_lens.workflows.inputs.tables import RawTable, TableLike, read_table, to
 
 MAX_LENSES = 200_000
 
-Limits = Mapping[
-    str, tuple[float, float, str]
-]  # the values that a column may take, and its meaning
+Limits = Mapping[str, tuple[float, float, str]]  # a column's range, and its meaning
 Problem = tuple[np.ndarray, str, str]  # which rows, our column, and a message for the cell's value
 
 _TOTALS = ("total", "sum", "mean", "average")

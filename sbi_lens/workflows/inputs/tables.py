@@ -1,8 +1,9 @@
 """Reads tables as astronomers keep them, into cells that remember where they came from."""
 
 import csv
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ _ASTROPY_FORMATS = {
 }
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _HEADER_SEARCH_LINES = 200
+_MAX_TEXT_BYTES = 500 * 10**6
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "...")
 
 
@@ -32,18 +34,22 @@ class RawTable:
     units: dict[str, Any] = field(default_factory=dict)
     lines: list[int] | None = None  # of each row, in a text file
     warnings: list[str] = field(default_factory=list)
+    folder: Path = Path()  # that the files it names are relative to
 
 
 def read_table(source: TableLike, expected: Iterable[str], max_rows: int) -> RawTable:
     """The header of a text file is the line with the most of the expected column names."""
+    if isinstance(source, RawTable):
+        return source
     if isinstance(source, str | Path):
         table = _read_file(Path(source), {column_key(name) for name in expected}, max_rows)
+        table = replace(table, folder=Path(source).parent)
     elif hasattr(source, "colnames"):
-        table = _from_astropy(source, "the table")
+        table = _from_astropy(source, "the table", max_rows)
     elif any(hasattr(column, "unit") for _, column in source.items()):
         from astropy.table import Table
 
-        table = _from_astropy(Table(dict(source)), "the table")
+        table = _from_astropy(Table(dict(source)), "the table", max_rows)
     else:
         table = RawTable(
             "the table", pd.DataFrame(source).rename(columns=str).reset_index(drop=True)
@@ -77,8 +83,14 @@ def to_numbers(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 def _read_file(path: Path, expected: set[str], max_rows: int) -> RawTable:
     if not path.is_file():
         raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
-    if path.suffix.lower() in _ASTROPY_FORMATS:
-        return _read_with_astropy(path, _ASTROPY_FORMATS[path.suffix.lower()])
+    file_format = _ASTROPY_FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if file_format != "fits" and path.stat().st_size > _MAX_TEXT_BYTES:
+        raise InputError(
+            f"{path} is larger than {_MAX_TEXT_BYTES // 10**6} MB, the limit for text. Keep only "
+            "the columns that are needed, or save it as FITS."
+        )
+    if file_format in ("fits", "votable") or (file_format and path.suffix.lower() == ".gz"):
+        return _read_with_astropy(path, file_format, max_rows)
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
@@ -86,26 +98,34 @@ def _read_file(path: Path, expected: set[str], max_rows: int) -> RawTable:
             f"{path} is not UTF-8 text. Save it as CSV in UTF-8, ECSV or FITS."
         ) from None
     if lines[0].startswith("# %ECSV"):
-        return _read_with_astropy(path, "ascii.ecsv")
+        file_format = "ascii.ecsv"
+    elif any(line.startswith("Byte-by-byte Description") for line in lines[:_HEADER_SEARCH_LINES]):
+        file_format = "ascii.mrt"  # the journals name these .txt
+    if file_format:  # astropy would take minutes over millions of lines
+        check_rows(max(len(lines) - 10 * _HEADER_SEARCH_LINES, 1), max_rows, path)
+        return _read_with_astropy(path, file_format, max_rows)
     try:
         return _read_text(str(path), lines, expected, max_rows)
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from None
 
 
-def _read_with_astropy(path: Path, file_format: str) -> RawTable:
+def _read_with_astropy(path: Path, file_format: str, max_rows: int) -> RawTable:
     from astropy.table import Table
+    from astropy.utils.exceptions import AstropyWarning
 
     try:
-        table = Table.read(path, format=file_format)
+        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
+            table = Table.read(path, format=file_format)
     except (ValueError, OSError, KeyError) as error:
         raise InputError(f"{path} cannot be read as {file_format}: {error}") from None
-    return _from_astropy(table, str(path))
+    return _from_astropy(table, str(path), max_rows)
 
 
-def _from_astropy(table: Any, origin: str) -> RawTable:
+def _from_astropy(table: Any, origin: str, max_rows: int) -> RawTable:
     from astropy.table import Table
 
+    check_rows(len(table), max_rows, origin)
     table = Table(table)
     table.convert_bytestring_to_unicode()
     table = table[[name for name in table.colnames if table[name].ndim == 1]]

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from sbi_lens.engine.priors import uniform
 from sbi_lens.engine.settings import Settings
 from sbi_lens.errors import InputError
 from sbi_lens.workflows.settings.custom import CustomConfig
-from sbi_lens.workflows.settings.images import ImageConfig
+from sbi_lens.workflows.settings.images import ImageConfig, ImageModel
 from sbi_lens.workflows.settings.population import Config
 
 AnyConfig = Config | ImageConfig | CustomConfig
@@ -39,6 +40,20 @@ def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None)
             update={"seed": validate(Config, {"seed": seed}, "options").seed}
         )
     return config
+
+
+def load_image_config(
+    config: ConfigLike, seed: int | None, omega_m: float | str | None
+) -> ImageConfig:
+    settings = load_as(ImageConfig, config, seed)
+    if omega_m is None:
+        return settings
+    try:
+        density = uniform(0.05, 0.5) if str(omega_m).lower() == "free" else float(omega_m)
+    except ValueError:
+        raise InputError(f"--omega-m {omega_m}: give a number, or the word free.") from None
+    model = validate(ImageModel, dict(settings.model) | {"omega_m": density}, "--omega-m")
+    return settings.model_copy(update={"model": model})
 
 
 def _stated_kind(source: ConfigLike, values: dict[str, Any]) -> Any:

@@ -15,10 +15,8 @@ class CustomTrial(Trial):
     mocks: CustomConfig | None
 
     def _fit(self, index: int) -> Receipt:
-        random, config = (
-            Random(self.settings.seed, "calibration", index),
-            self.mocks or self.settings,
-        )
+        random = Random(self.settings.seed, "calibration", index)
+        config = self.mocks or self.settings
         mock = {k: v[0] for k, v in config.simulator("survey").one_success(random).items()}
         network = load_estimator(self.estimator, "custom", self.device)
         posterior = network.posterior(

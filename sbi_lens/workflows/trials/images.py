@@ -17,8 +17,11 @@ from sbi_lens.engine.columns import n_rows, split
 from sbi_lens.engine.posterior import PERCENTILES
 from sbi_lens.engine.priors import Prior, TruncatedNormal, bounds
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import OK
 from sbi_lens.engine.simulator import simulate_rows
 from sbi_lens.errors import InputError
+from sbi_lens.imaging.fit import LensFit, LensFitter
+from sbi_lens.imaging.mock_cutouts import mock_cutout, mock_values
 from sbi_lens.imaging.mocks import ImageSimulator
 from sbi_lens.imaging.scene import SHAPES
 from sbi_lens.imaging.scene_prior import Modulus
@@ -41,10 +44,6 @@ class ImageTrial(Trial):
     options: ImageFitOptions
 
     def _fit(self, index: int) -> Receipt:
-        from sbi_lens.imaging.fit import LensFit, LensFitter
-        from sbi_lens.imaging.mock_cutouts import mock_cutout, mock_values
-        from sbi_lens.imaging.verdict import OK
-
         settings, model = self.settings, self.settings.model
         random = Random(settings.seed, "calibration", index, self.device)
         simulator = (self.mocks or settings).seen_as(self.options).simulator("survey")

@@ -31,10 +31,8 @@ class PopulationTrial(Trial):
         return PopulationFitter(settings.model, self.lensing, prior, sampling, network)
 
     def _fit(self, index: int) -> Receipt:
-        random, fitter = (
-            Random(self.settings.seed, "calibration", index, self.device),
-            self.fitter(),
-        )
+        random = Random(self.settings.seed, "calibration", index, self.device)
+        fitter = self.fitter()
         simulator = (self.mocks or self.settings).simulator("survey")
         if self.mocks is None:
             hyper = simulator.hyper.model_copy(update=one_draw(fitter.prior, random))

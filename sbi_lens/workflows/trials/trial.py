@@ -14,6 +14,7 @@ from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.progress import quiet
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.results import OK
 from sbi_lens.errors import InputError
 
 DRAWS = 200  # kept of each posterior; sampling for more would not sharpen a rank test
@@ -57,5 +58,5 @@ def receipt(
         "draws": {name: values.tolist() for name, values in posterior.thinned(DRAWS).items()},
         "lenses": {name: [plain(values) for values in found] for name, found in lenses.items()},
         "converged": posterior.diagnostics.get("converged", True),
-        "lenses_not_ok": sum(status != "ok" for status in statuses),
+        "lenses_not_ok": sum(status != OK for status in statuses),
     }
