@@ -30,7 +30,7 @@ _HALO = ("dm", "gamma")
 
 # A mean slope further than this many sigma outside its range acts as if it were that far. Slopes
 # then lie within an eighth of a sigma of the bound, and the normaliser stays in single precision.
-_MAX_OVERSHOOT = 8.0
+MAX_OVERSHOOT = 8.0
 
 
 class HyperPrior(Settings):
@@ -176,7 +176,7 @@ class Slopes:
     """The truncated Gaussian of halo slopes (Eq. 25)."""
 
     def __init__(self, mean: Tensor, sigma: Tensor, limits: tuple[float, float]) -> None:
-        self._limits, reach = limits, _MAX_OVERSHOOT * sigma
+        self._limits, reach = limits, MAX_OVERSHOOT * sigma
         self._centre, self._half_range = sum(limits) / 2, (limits[1] - limits[0]) / 2
         self.mean, self.sigma = mean.clamp(limits[0] - reach, limits[1] + reach), sigma
 
