@@ -5,6 +5,7 @@ Each likelihood call then integrates that grid with cubic splines. It shares no 
 so it serves as an independent check as well as the baseline for speed.
 """
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,9 @@ from astropy.cosmology import FlatLambdaCDM
 from scipy.integrate import cumulative_trapezoid, trapezoid
 from scipy.interpolate import splev, splint, splrep
 from scipy.special import gamma, gammainc, gammaincinv, ndtr
+
+import sbi_lens
+from sbi_lens.workflows.inputs.catalogue import read_catalogue
 
 COSMOLOGY = FlatLambdaCDM(H0=70, Om0=0.3)
 SCALE_RADIUS, PIVOT, MIN_MAGNIFICATION = 100.0, 11.5, 1.0
@@ -109,3 +113,19 @@ def log_likelihood(grid, hyper):
     )
     rows = [splint(LOG_MDM[0], LOG_MDM[-1], splrep(LOG_MDM, row)) for row in integrand]
     return np.log(splint(SLOPES[0], SLOPES[-1], splrep(SLOPES, rows)))
+
+
+def core_hours(store, n_lenses, calls=50_000):
+    """For a whole fit, scaled from a few lenses and calls: the method is linear in both."""
+    rows = read_catalogue(store).table.head(4).itertuples()
+    hyper = dict(sbi_lens.load_config("sonnenfeld2021").simulator("survey").hyper)
+    halos = [halo_splines(slope) for slope in SLOPES]
+    start = time.process_time()
+    grids = [lens_grid(row, halos) for row in rows]
+    built = time.process_time()
+    for grid in grids * 20:
+        log_likelihood(grid, hyper)
+    per_grid = (built - start) / len(grids)
+    per_call = (time.process_time() - built) / (20 * len(grids))
+    print(f"The spline method: {per_grid:.1f} s a grid, {1000 * per_call:.1f} ms a lens a call")
+    return n_lenses * (per_grid + calls * per_call) / 3600

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from astropy.io import fits
+from fits_cutouts import save_cutouts, save_files
 
 import sbi_lens
 
@@ -52,25 +52,14 @@ def write_lenses(folder, n, seed):
         store = sbi_lens.simulate(
             settings, n, out=folder / f"{kind}.zarr", seed=seed, overwrite=True
         )
-        fits.writeto(folder / f"{kind}-psf.fits", star(settings, side), overwrite=True)
-        mocks = sbi_lens.load_mocks(store.path)
-        for index in range(n):
-            mock, name = mocks.isel(row=index), f"{kind}{index}"
-            row = {"name": name, "kind": kind, "psf": f"{kind}-psf.fits"}
-            for part in ("image", "noise"):
-                row[part] = f"{name}-{part}.fits"
-                fits.writeto(folder / row[part], mock[part].to_numpy(), overwrite=True)
-            row |= {key: mocks.attrs[key] for key in ("pixel_scale", "zero_point")}
-            row |= {k: mock[k].item() for k in ("z_lens", "z_source", "true_theta_e", "true_gamma")}
-            for image, label in enumerate("abcd" * (index % 2)):
-                row |= {f"{axis}_{label}": mock[axis][image].item() for axis in "xy"}
-                if image:
-                    row |= {f"dt_{label}": mock["dt"][image].item(), f"dt_{label}_err": 0.25}
-            yield row
+        psf = save_files(folder, kind, psf=star(settings, side))
+        for index, row in enumerate(save_cutouts(store.path, folder, kind)):
+            hidden = () if index % 2 else ("x_", "y_", "dt_")
+            yield {k: v for k, v in row.items() if not k.startswith(hidden)} | psf | {"kind": kind}
 
 
 def main(folder, n=12, seed=1):
-    folder = Path(folder)
+    folder = Path(folder).absolute()
     table = pd.DataFrame(write_lenses(folder, int(n), int(seed)))
     table.to_csv(folder / "catalogue.csv", index=False)
     result = sbi_lens.fit_images(

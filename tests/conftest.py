@@ -1,7 +1,9 @@
 import os
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from fits_cutouts import save_cutouts
 from hypothesis import settings
 
 import sbi_lens
@@ -46,3 +48,17 @@ def park():
 @pytest.fixture(scope="session")
 def park_mocks(park):
     return simulate_rows(park.simulator("survey"), 2021, 0, 1000)
+
+
+@pytest.fixture(scope="session")
+def write_cutouts():
+    """Gives the catalogue, with true values, of n mocks that it saves as FITS files."""
+
+    def write(name, n, folder, seed=4):
+        config = sbi_lens.load_config(name)
+        instrument = dict(config.instrument) | {"rendering": "accurate"}
+        config = sbi_lens.ImageConfig(**dict(config) | {"instrument": instrument})
+        store = sbi_lens.simulate(config, n, out=folder / f"{name}.zarr", seed=seed)
+        return pd.DataFrame(save_cutouts(store.path, folder, name))
+
+    return write

@@ -86,9 +86,8 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
     if "mu_slope" in hyper:
         # The small constant keeps lenses that have no slope finite.
         freed, scatter = lenses["freed_variance"] + 1e-12, hyper["sigma_slope"] ** 2
-        apart = (hyper["mu_slope"] - (lenses["slope"] + lenses["slope_shift"])) * lenses[
-            "has_slope"
-        ]
+        centres = lenses["slope"] + lenses["slope_shift"]
+        apart = (hyper["mu_slope"] - centres) * lenses["has_slope"]
         variance = freed + scatter
         total = total + lenses["slope_weight"] - 0.5 * lenses["has_slope"] * variance.log()
         total = torch.addcmul(total, apart.square(), -0.5 / variance)

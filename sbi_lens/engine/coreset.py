@@ -15,10 +15,11 @@ from torch import Tensor
 
 from sbi_lens.engine.columns import Columns
 from sbi_lens.engine.laplace import Gaussian, LogLikelihood, laplace, log_posterior, upper_tails
-from sbi_lens.engine.mcmc import Sampling, sample
+from sbi_lens.engine.mcmc import sample
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.sampling_settings import Sampling
 
 # An error in the log-likelihood that scatters by x over the posterior moves no mean by more than
 # about x sigma, and a typical one by far less.

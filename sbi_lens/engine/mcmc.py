@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import emcee
 import numpy as np
 import torch
-from pydantic import Field
 from threadpoolctl import threadpool_limits
 
 from sbi_lens.engine.laplace import Gaussian, LogLikelihood, log_posterior
@@ -14,7 +13,7 @@ from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.progress import progress_bar
 from sbi_lens.engine.proposal import Proposal
 from sbi_lens.engine.random import Random
-from sbi_lens.engine.settings import Settings
+from sbi_lens.engine.sampling_settings import Sampling
 
 MAX_R_HAT = 1.05
 # A percentile on a long plateau is noisy, so it must also be known to this / sqrt(draws) sigma.
@@ -22,11 +21,6 @@ _PERCENTILE_ERROR = 2.0
 _WALKERS = 32
 _FIRST_STEPS = 25
 _WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
-
-
-class Sampling(Settings):
-    effective_draws: int = Field(1000, ge=100, le=1_000_000)  # of every parameter
-    max_calls: int = Field(400_000, ge=1000)  # of the likelihood
 
 
 # The proposal's matrices are small, and idle BLAS threads would spin on the likelihood's cores.

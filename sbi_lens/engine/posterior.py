@@ -63,13 +63,17 @@ class Posterior:
 
     def save(self, path: Path, attributes: dict[str, Any]) -> None:
         """Write netCDF in the layout that ArviZ opens."""
-        import xarray as xr
+        import h5netcdf  # xarray would first import all of Dask
 
-        chains, steps = next((draws.shape for draws in self.draws.values()), (0, 0))
-        variables = {name: (("chain", "draw"), draws) for name, draws in self.draws.items()}
-        coordinates = {"chain": np.arange(chains), "draw": np.arange(steps)}
-        dataset = xr.Dataset(variables, coordinates, attributes)
-        dataset.to_netcdf(path, group="posterior", engine="h5netcdf")
+        shape = next((draws.shape for draws in self.draws.values()), (0, 0))
+        with h5netcdf.File(path, "w") as file:
+            group = file.create_group("posterior")
+            group.attrs.update(attributes)
+            group.dimensions = axes = dict(zip(("chain", "draw"), shape, strict=True))
+            for axis, size in axes.items():
+                group.create_variable(axis, (axis,), data=np.arange(size))
+            for name, draws in self.draws.items():
+                group.create_variable(name, tuple(axes), data=draws)
 
     @classmethod
     def load(cls, path: Path, diagnostics: dict[str, Any]) -> "Posterior":

@@ -72,9 +72,8 @@ def train_estimator(
                 optimiser.step()
             seen += n_rows(block)
             show(index + 1)
-            if examples.repeat and (loss := _score(estimator, held_out)) < best.get(
-                "loss", torch.inf
-            ):
+            least = best.get("loss", torch.inf)
+            if examples.repeat and (loss := _score(estimator, held_out)) < least:
                 best = {k: v.clone() for k, v in estimator.state_dict().items()} | {"loss": loss}
             stop = terminated.is_set()
             if stop or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:

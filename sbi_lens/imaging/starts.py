@@ -121,9 +121,8 @@ def _through(guide: Guide, points: Tensor, weights: Tensor) -> tuple[Columns, Te
             downhill = -normal - (slopes @ miss[:, 0, :, None])[..., 0]
             change = torch.linalg.solve(slopes @ slopes.mT + eye, downhill)
             normal = normal + change * (4 / change.norm(dim=1, keepdim=True)).clamp(max=1)
-    return take(scenes, slice(None, None, size + 1)), normal.square().sum(1) + miss[
-        :, 0
-    ].square().sum(1)
+    chi2 = normal.square().sum(1) + miss[:, 0].square().sum(1)
+    return take(scenes, slice(None, None, size + 1)), chi2
 
 
 def _alike(images: Tensor, others: Tensor, width: float) -> bool:

@@ -7,11 +7,12 @@ import torch
 
 from sbi_lens.engine.columns import Columns, n_rows, take
 from sbi_lens.engine.laplace import Gaussian, laplace, upper_tails
-from sbi_lens.engine.mcmc import Sampling, sample
+from sbi_lens.engine.mcmc import sample
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior, bounds
 from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.population.exact import ExactLikelihood, Scout
 from sbi_lens.population.model import HALO_SCATTERS, SCATTERS, widen
 from sbi_lens.population.nodes import Nodes

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from sbi_lens.engine.columns import Columns, take
 from sbi_lens.engine.coreset import climb
-from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.progress import log
 from sbi_lens.engine.random import Random
 from sbi_lens.engine.results import OK
+from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.errors import InputError
 from sbi_lens.population.exact import Scout
 from sbi_lens.population.exact_fit import fit_exact
@@ -26,7 +26,6 @@ from sbi_lens.population.nodes import Nodes
 if TYPE_CHECKING:
     from sbi_lens.engine.column_estimator import ColumnEstimator
 
-Method = Literal["exact", "neural"]
 LEFT_OUT, OUTLIER = "left out", "outlier"
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
 _SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids

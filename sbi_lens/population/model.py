@@ -17,6 +17,7 @@ from sbi_lens.engine.priors import Prior, Variable, bounds, normal_log_prob, uni
 from sbi_lens.engine.settings import Settings, off_by_default
 from sbi_lens.physics import haloes
 
+Method = Literal["exact", "neural"]
 ModelName = Literal["extended", "base"]
 Lensing = Literal["positions", "positions-unbounded", "einstein-radius", "half-separation"]
 MagnificationLimit = Annotated[float, Field(ge=0.01, le=20)]  # of the second image

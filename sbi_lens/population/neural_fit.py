@@ -6,10 +6,10 @@ from torch.special import ndtr
 from sbi_lens.engine.columns import Columns, concatenate, n_rows
 from sbi_lens.engine.coreset import climb, sample_through_coreset
 from sbi_lens.engine.laplace import Gaussian
-from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.posterior import Posterior
 from sbi_lens.engine.priors import Prior
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.population import anchor
 from sbi_lens.population.features import OWN, as_measured, own_scales

@@ -224,10 +224,9 @@ def _lens_trials(fitted: list[Receipt]) -> Trials:
 def _warnings(fitted: list[Receipt], refusals: list[str], n_lenses: int) -> list[str]:
     stuck = sum(not r["converged"] for r in fitted)
     flagged = sum(r["lenses_not_ok"] for r in fitted)
+    causes = some_of(refusals, 2, " ")
     counts = {
-        f"surveys were refused by the fit, and are left out: {some_of(refusals, 2, ' ')}": len(
-            refusals
-        ),
+        f"surveys were refused by the fit, and are left out: {causes}": len(refusals),
         "fits did not converge, and are kept in.": stuck,
         f"of {n_lenses * len(fitted):,} lenses were not ok.": flagged,
     }

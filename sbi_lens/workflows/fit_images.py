@@ -66,22 +66,21 @@ def fit_images(
     record |= settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"})
     # What only the joint fit uses may change, and the lenses still stand.
     lens_record = record | {"model": {key: record["model"][key] for key in Tolerances.model_fields}}
-    used = estimator or (networks.quasars if settings.prior.quasar else networks.galaxies)
+    used = Path(estimator or (networks.quasars if settings.prior.quasar else networks.galaxies))
     record |= {
         "input": catalogue.origin,
         "columns": dict(columns or {}),
         "device": str(pool.device),
+        "estimator": str(estimator or "built in"),
+        "estimator_examples": read_tensors(used, "estimator")[0]["provenance"]["examples_seen"],
     }
-    record["estimator"] = str(estimator or "built in")
-    record["estimator_examples"] = read_tensors(Path(used), "estimator")[0]["provenance"][
-        "examples_seen"
-    ]
     summary: dict[str, Any] = {
         "analysis": "images",
         "true_h0": true_h0 or catalogue.true_h0,
         "settings": record,
+        "warnings": catalogue.warnings,
     }
-    summary["warnings"], rows = catalogue.warnings, catalogue.rows()
+    rows = catalogue.rows()
 
     def fitted(job: LensJob, missing: int) -> LensResult:
         few = missing < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)

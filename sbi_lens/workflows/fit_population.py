@@ -12,9 +12,9 @@ from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.population.cautions import cautions, lensing_cautions
 from sbi_lens.population.checks import predictive_checks
-from sbi_lens.population.fit import LEFT_OUT, Method, PopulationFitter
+from sbi_lens.population.fit import LEFT_OUT, PopulationFitter
 from sbi_lens.population.lenses import physical
-from sbi_lens.population.model import Lensing, Model, ModelName, beyond_the_grid
+from sbi_lens.population.model import Lensing, Method, Model, ModelName, beyond_the_grid
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.population_page import population_page
 from sbi_lens.workflows.estimators import estimator_path, load_estimator

@@ -52,7 +52,7 @@ def unblind(path: str | Path) -> LensResult:
     whole = json.loads(unseal((folder / _SEALED).read_bytes()))
     draws = {name: np.array(values) for name, values in whole["draws"].items()}
     lenses = pd.DataFrame(whole["lenses"])
-    numbers = dict.fromkeys(lenses.columns.drop(["name", "status"]), float)
+    numbers = dict.fromkeys(lenses.columns.drop(["name", "status", "mcmc"], errors="ignore"), float)
     lenses = lenses.astype(numbers).astype({"n_images": "Int64"})
     posterior = Posterior(draws, whole["summary"]["diagnostics"])
     (folder / MARK).unlink(missing_ok=True)

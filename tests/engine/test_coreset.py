@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 
 from sbi_lens.engine.coreset import climb, sample_through_coreset
-from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.priors import LogUniform, Prior, Uniform, normal_log_prob
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.sampling_settings import Sampling
 
 PRIOR = Prior({"mean": Uniform(uniform=(-5, 5)), "sigma": LogUniform(log_uniform=(0.1, 10))})
 

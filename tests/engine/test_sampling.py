@@ -4,9 +4,10 @@ import torch
 from scipy import stats
 
 from sbi_lens.engine.laplace import laplace, upper_tails
-from sbi_lens.engine.mcmc import Sampling, sample
+from sbi_lens.engine.mcmc import sample
 from sbi_lens.engine.priors import LogUniform, Normal, Prior, Uniform, draw
 from sbi_lens.engine.random import Random
+from sbi_lens.engine.sampling_settings import Sampling
 
 PRIOR = Prior(
     {

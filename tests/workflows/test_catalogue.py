@@ -138,3 +138,12 @@ def test_too_many_rows_are_refused(read, monkeypatch):
     monkeypatch.setattr(schema, "MAX_LENSES", 1)
     with pytest.raises(InputError, match="more than 1 rows"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize("name", ["datafile1.txt", "table.mrt", "lenses.fits.gz"])
+def test_a_journals_table_and_a_compressed_one(tmp_path, name):
+    table = Table.from_pandas(EXPECTED.assign(name=["J007", "J008"]))
+    table["r_eff"] = (table["r_eff"] * units.arcsec).to("mas")
+    table.write(tmp_path / name, format="fits" if "fits" in name else "ascii.mrt")
+    found = read_catalogue(tmp_path / name).table
+    pd.testing.assert_frame_equal(found.drop(columns="name"), EXPECTED.drop(columns="name"))

@@ -6,13 +6,17 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from astropy import units
 from astropy.io import fits
 from astropy.wcs import WCS
 
 import sbi_lens
 from sbi_lens import InputError
+from sbi_lens.engine.devices import CPU
 from sbi_lens.engine.simulator import simulate_rows
 from sbi_lens.workflows import lens_job
+from sbi_lens.workflows.inputs.cutouts import open_cutout
+from sbi_lens.workflows.inputs.image_catalogue import read_image_catalogue
 
 QUICK = sbi_lens.ImageConfig(sampling={"effective_draws": 80})
 SCENE = {
@@ -213,3 +217,43 @@ def test_info_reads_a_catalogue_and_opens_its_files(lens, tmp_path):
     assert sbi_lens.info(pd.DataFrame([row])).content["dt_b_err"] == [0.1]
     with pytest.raises(InputError, match="has the shape"):
         sbi_lens.info(pd.DataFrame([row | {"noise": row["psf"]}]))
+
+
+def test_counts_variances_and_weights_are_caught(lens, tmp_path):
+    image, noise = lens.arrays["image"], lens.arrays["noise"]
+    counted = fits.Header({"BUNIT": "ELECTRONS", "EXPTIME": 20.0, "PIXSCALE": 0.08})
+    counted.update(PHOTFLAM=1.9275e-20, PHOTPLAM=15369.0)
+    short = lens.row(tmp_path, "A", header=counted, image=20 * image, noise=20 * noise)
+    for message, row in (
+        ("looks like counts", lens.row(tmp_path, "A", image=2700 * image, noise=2700 * noise)),
+        ("looks like counts", short | {"zero_point": 25.9463}),
+        ("no weight map", lens.row(tmp_path, "A", noise=noise**-2)),
+        ("not as a variance", lens.row(tmp_path, "A", noise=noise**2)),
+    ):
+        with pytest.raises(InputError, match=message):
+            sbi_lens.info(pd.DataFrame([row]))
+    assert cutout_of(short).zero_point == pytest.approx(25.9463 + 2.5 * np.log10(20), abs=0.002)
+
+
+def cutout_of(row):
+    return open_cutout(read_image_catalogue(pd.DataFrame([row])).rows()[0], CPU).cutout
+
+
+def test_one_file_of_several_images_in_physical_units(lens, tmp_path):
+    gain = ((25.9463 * units.ABmag).to("MJy") / (0.08 * units.arcsec) ** 2).to("MJy/sr").value
+    header = fits.Header({"BUNIT": "MJy/sr", "PIXSCALE": 0.08})
+    parts = {"SCI": gain * lens.arrays["image"], "ERR": gain * lens.arrays["noise"]}
+    parts |= {"DQ": np.eye(44, 47, dtype=np.int16), "PSF": lens.arrays["psf"]}
+    hdus = [fits.ImageHDU(pixels, header, name) for name, pixels in parts.items()]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(tmp_path / "all.fits")
+    cutout = cutout_of(dict.fromkeys(("image", "noise", "mask", "psf"), str(tmp_path / "all.fits")))
+    assert cutout.zero_point == pytest.approx(25.9463 + 2.5 * np.log10(gain), abs=0.001)
+    assert cutout.good.sum() == 40 * 43 - 40
+    assert cutout.noise[9, 5] == pytest.approx(parts["ERR"][9, 5])
+
+
+@pytest.mark.parametrize(("part", "side"), [("image", 2049), ("psf", 1025)])
+def test_arrays_past_the_limits_are_refused(lens, tmp_path, part, side):
+    row = lens.row(tmp_path, "A", **{part: np.ones((side, 2), "f4")})
+    with pytest.raises(InputError, match=f"at most {side - 1} pixels"):
+        sbi_lens.info(pd.DataFrame([row]))

@@ -4,18 +4,18 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from sbi_lens.engine.mcmc import Sampling
 from sbi_lens.engine.priors import Variable
+from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.engine.settings import Settings
 from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
 from sbi_lens.engine.training_settings import Architecture, Schedule
-from sbi_lens.population.fit import Method
 from sbi_lens.population.mocks import Contraction, Observing, PopulationSimulator
 from sbi_lens.population.model import (
     LIGHT,
     HyperPrior,
     Lensing,
     MagnificationLimit,
+    Method,
     Model,
     ModelName,
 )

@@ -1,6 +1,6 @@
 """Times park2021 mocks on one core, beside lenstronomy and, if it is installed, caustics.
 
-OMP_NUM_THREADS=1 python benchmarks/image_simulation.py [DEVICE]
+OMP_NUM_THREADS=1 python benchmarks/peer_simulation.py [DEVICE]
 """
 
 import importlib.util

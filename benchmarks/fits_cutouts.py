@@ -1,0 +1,34 @@
+"""Mocks saved as a user would have them: FITS files, and a catalogue's rows."""
+
+import numpy as np
+from astropy.io import fits
+
+import sbi_lens
+
+
+def save_files(folder, name, **arrays):
+    """Returns the catalogue's cells that name them."""
+    paths = {part: folder / f"{name}-{part}.fits" for part in arrays}
+    for part, pixels in arrays.items():
+        fits.writeto(paths[part], np.asarray(pixels), overwrite=True)
+    return {part: str(path) for part, path in paths.items()}
+
+
+def quasar_cells(x, y, delays):
+    cells = {}
+    for label, *values in zip("abcd", x.tolist(), y.tolist(), delays.tolist(), strict=True):
+        cells |= {f"x_{label}": values[0], f"y_{label}": values[1]}
+        cells |= {} if label == "a" else {f"dt_{label}": values[2], f"dt_{label}_err": 0.25}
+    return cells
+
+
+def save_cutouts(store, folder, prefix):
+    mocks = sbi_lens.load_mocks(store)
+    for index in range(mocks.sizes["row"]):
+        mock, name = mocks.isel(row=index), f"{prefix}{index}"
+        row = {"name": name} | {key: mocks.attrs[key] for key in ("pixel_scale", "zero_point")}
+        row |= save_files(folder, name, **{part: mock[part] for part in ("image", "noise", "psf")})
+        row |= {k: mock[k].item() for k in ("z_lens", "z_source", "true_theta_e", "true_gamma")}
+        if "true_quasar_mag" in mock:
+            row |= quasar_cells(*(mock[key].to_numpy() for key in ("x", "y", "dt")))
+        yield row
