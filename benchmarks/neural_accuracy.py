@@ -24,16 +24,15 @@ EXACT_DRAWS = 400  # a sampling error of 0.06 sigma in a median
 
 
 def fits_of(folder, index):
-    config = sbi_lens.load_config("calibration")
-    drawn = config.prior.for_model("extended").sample(Random(index, "benchmark"), 1)
-    survey = dict(config.survey) | {"truth": {name: value.item() for name, value in drawn.items()}}
-    values = dict(config) | {"survey": survey, "seed": index, "training": None}
-    store = sbi_lens.simulate(sbi_lens.Config(**values), out=folder / f"{index}.zarr")
+    prior = sbi_lens.load_config("calibration").prior.for_model("extended")
+    truth = {k: v.item() for k, v in prior.sample(Random(index, "benchmark"), 1).items()}
+    config = sbi_lens.load_config("calibration", index, survey={"truth": truth}, training=None)
+    store = sbi_lens.simulate(config, out=folder / f"{index}.zarr")
     for method in ("exact", "neural"):
         out = folder / f"{index}-{method}"
         if not (out / "summary.json").exists():
             sampling = {"effective_draws": EXACT_DRAWS} if method == "exact" else {}
-            settings = sbi_lens.Config(**values | {"sampling": sampling})
+            settings = sbi_lens.load_config(config, sampling=sampling)
             sbi_lens.fit_population(store.path, out=out, config=settings, method=method)
         yield sbi_lens.load_result(out)
 

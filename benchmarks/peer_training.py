@@ -66,9 +66,8 @@ def compare(name, n):
         start = time.process_time()
         with quiet(), contextlib.redirect_stdout(io.StringIO()):
             rates.append(run(schedule) / (time.process_time() - start))
-    print(
-        f"{name}: {rates[0]:,.0f} examples a second; sbi {rates[1]:,.0f}: {rates[0] / rates[1]:.1f}x"
-    )
+    mine, stock = rates
+    print(f"{name}: {mine:,.0f} examples a second; sbi {stock:,.0f}: {mine / stock:.1f}x")
 
 
 def main():

@@ -66,17 +66,16 @@ def main(folder, n=30):
     for kind in KINDS:
         place = Path(folder, kind.replace(" ", "-")).absolute()
         table = pd.DataFrame(lenses_of(kind, place, int(n)))
-        result = sbi_lens.fit_images(table, out=place / "fit", workers=0, overwrite=True)
-        ok = result.lenses["status"] == "ok"
-        errors = (result.lenses["gamma"] - table["true_gamma"])[ok]
-        pulls = errors / result.lenses["gamma_err"][ok]
-        line = f"{kind:13} flagged {1 - ok.mean():4.0%}"
-        if ok.sum() > 1:
+        if not (place / "fit/summary.json").exists():
+            sbi_lens.fit_images(table, out=place / "fit", workers=0)
+        result = sbi_lens.load_result(place / "fit")
+        errors = result.lenses["gamma"] - table["true_gamma"]
+        pull = np.sqrt(np.mean((errors / result.lenses["gamma_err"]) ** 2))
+        line = f"{kind:13} flagged {(result.lenses['status'] != 'ok').mean():4.0%}"
+        line += f"  all slopes {errors.mean():+.3f} ± {errors.sem():.3f}, {pull:.1f} sigma rms"
+        if "h0" in result.parameters:
             h0, sigma = result.parameters["h0"]["median"], result.posterior.sigma("h0")
-            line += f"  H0 {h0 / TRUE_H0 - 1:+.1%} ± {sigma / TRUE_H0:.1%}  slopes "
-            line += (
-                f"{errors.mean():+.3f} ± {errors.sem():.3f}, {np.sqrt(np.mean(pulls**2)):.1f} sigma"
-            )
+            line += f"  H0 {h0 / TRUE_H0 - 1:+.1%} ± {sigma / TRUE_H0:.1%}"
         print(line, flush=True)
 
 

@@ -8,7 +8,6 @@ from hypothesis import settings
 
 import sbi_lens
 from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.workflows.settings.population import Config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -30,8 +29,7 @@ def paper():
 @pytest.fixture(scope="session")
 def quick():
     """gNFW mocks with mixed redshifts, the paper's prior, and short chains."""
-    values = sbi_lens.load_config("quickstart").model_dump()
-    return Config(**values | {"sampling": {"effective_draws": 300}})
+    return sbi_lens.load_config("quickstart", sampling={"effective_draws": 300})
 
 
 @pytest.fixture(scope="session")
@@ -55,9 +53,7 @@ def write_cutouts():
     """Gives the catalogue, with true values, of n mocks that it saves as FITS files."""
 
     def write(name, n, folder, seed=4):
-        config = sbi_lens.load_config(name)
-        instrument = dict(config.instrument) | {"rendering": "accurate"}
-        config = sbi_lens.ImageConfig(**dict(config) | {"instrument": instrument})
+        config = sbi_lens.load_config(name, instrument={"rendering": "accurate"})
         store = sbi_lens.simulate(config, n, out=folder / f"{name}.zarr", seed=seed)
         return pd.DataFrame(save_cutouts(store.path, folder, name))
 

@@ -61,7 +61,9 @@ class ColumnEstimator(Estimator):
     def mixture(self, target: str, columns: Columns) -> tuple[Tensor, Tensor, Tensor]:
         """The log share, mean and variance of each component, for each row."""
         density: Any = self.densities[target]
-        found = density.get_uncorrected_mog(self._context(target, columns))
+        # sbi would raise for a whole batch. Such a row's target is not finite either.
+        context = self._context(target, columns).nan_to_num(0.0, 0.0, 0.0)
+        found = density.get_uncorrected_mog(context)
         return found.logits.log_softmax(-1), found.means[..., 0], 1 / found.precisions[..., 0, 0]
 
     @property

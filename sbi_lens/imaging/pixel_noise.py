@@ -17,6 +17,7 @@ from sbi_lens.imaging.scene import DARK, galaxy, point
 from sbi_lens.physics.light import counts
 
 _CORE_RADIUS, _CORE_ERROR = 0.04, 0.3  # arcsec, and the share of the light within it
+_SHARED_WIDENING = 5.0  # a star from another time or place is off alike for all of a cutout
 _RINGS = 14  # each wider than the last by the root of 2
 _WINGS = 8.0  # core sigmas, beyond which a PSF's error grows with the radius
 
@@ -48,12 +49,11 @@ class PixelNoise:
         galaxies = cutout.camera.render({k: v for k, v in scene.items() if k != "image_mag"})
         blurred = [fftconvolve(galaxies[0].cpu(), kernel, "same") for kernel in errors[:, -1].cpu()]
         quasars = flux * stars[:-1]
+        widening = psf_error * cutout.psf.core_sigma**2 / 2
         patterns = [
             (flux * errors[:, :-1]).sum(1) + stars.new_tensor(np.array(blurred)),
-            psf_error
-            * cutout.psf.core_sigma**2
-            / 2
-            * _second_differences(torch.cat([quasars, galaxies])),
+            widening * _second_differences(torch.cat([quasars, galaxies])),
+            _SHARED_WIDENING * widening * _second_differences(galaxies + quasars.sum(0)),
             _CORE_ERROR * _core(cutout, scene, "light", "host"),
             _CORE_ERROR * _core(cutout, scene, "host", "light"),
         ]

@@ -23,9 +23,16 @@ _KINDS: dict[Any, Any] = {None: Config, "images": ImageConfig, "custom": CustomC
 _SERVES = {Config: "catalogues", ImageConfig: "images", CustomConfig: "your own simulator"}
 
 
-def load_config(source: ConfigLike, seed: int | None = None) -> AnyConfig:
-    """A config from a TOML file or a built-in name; with None, the defaults for catalogues."""
-    return load_as(_stated_kind(source, _read(source)) or Config, source, seed)
+def load_config(source: ConfigLike, seed: int | None = None, **changes: Any) -> AnyConfig:
+    """A config from a TOML file or a built-in name; with None, the defaults for catalogues.
+
+    `changes` replace its keys as in a file that extends it, as in `survey={"n_lenses": 50}`.
+    """
+    kind = _stated_kind(source, _read(source)) or Config
+    config = load_as(kind, source, seed)
+    if not changes:
+        return config
+    return validate(kind, _merged(config.model_dump(exclude_unset=True), changes), "changes")
 
 
 def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None) -> SomeConfig:
@@ -86,10 +93,13 @@ def _read(source: ConfigLike) -> dict[str, Any]:
         simulator["function"] = str(Path(source).absolute().parent / simulator["function"])
     while "extends" in values:
         name = values.pop("extends")
-        base = read_toml(_built_in(name), name)
-        sections = [key for key in base if type(values.get(key)) is type(base[key]) is dict]
-        values = base | values | {key: base[key] | values[key] for key in sections}
+        values = _merged(read_toml(_built_in(name), name), values)
     return values
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    sections = [key for key in base if type(changes.get(key)) is type(base[key]) is dict]
+    return base | changes | {key: base[key] | changes[key] for key in sections}
 
 
 def _built_in(name: object) -> Any:
