@@ -153,8 +153,9 @@ def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
         "this row also has a slit. Give one aperture",
     )
     if "source_type" in values:
-        kinds = np.array([kind.casefold() for kind in values["source_type"]])
-        yield ~np.isin(kinds, list(SOURCES)), "source_type", "{!r} is neither quasar nor galaxy"
+        kinds = np.array([kind.casefold() for kind in values["source_type"]], object)
+        unknown = np.array([kind not in SOURCES for kind in kinds])
+        yield unknown, "source_type", "{!r} is neither quasar nor galaxy"
         yield (
             (kinds == "galaxy") & timed,
             "source_type",

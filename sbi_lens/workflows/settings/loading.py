@@ -77,7 +77,9 @@ def validate(kind: type[Settings], values: dict[str, Any], origin: object) -> An
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(f"{origin}: {_explain(e)}" for e in error.errors())) from None
+        # A list whose only entry is wrong is also called too short.
+        causes = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
+        raise InputError("\n".join(f"{origin}: {_explain(e)}" for e in causes)) from None
 
 
 def _read(source: ConfigLike) -> dict[str, Any]:
