@@ -19,7 +19,7 @@ def interval(values: dict[str, float]) -> str:
     median = values["median"]
     plus, minus = values["upper"] - median, median - values["lower"]
     digits = int(np.clip(1 - np.floor(np.log10(max(min(plus, minus), 1e-9))), 0, 6))
-    return f"{median:.{digits}f} +{plus:.{digits}f} -{minus:.{digits}f}"
+    return f"{median:z.{digits}f} +{plus:.{digits}f} -{minus:.{digits}f}"
 
 
 @dataclass(frozen=True)

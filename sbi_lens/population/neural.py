@@ -83,7 +83,9 @@ class NeuralLikelihood:
         lenses = take(self.lenses, torch.tensor(rows, device=device))
         return replace(self, lenses=lenses | {"weight": torch.tensor(weights, device=device)})
 
-    def corrected(self, prior: Prior, mode: Gaussian, random: Random) -> "NeuralLikelihood":
+    def corrected(
+        self, prior: Prior, mode: Gaussian, random: Random, replicas: int | None = None
+    ) -> "NeuralLikelihood":
         """Less the network's mean gradient over mocks of this catalogue, drawn at the mode.
 
         The true likelihood's is zero. The network's errors add up as N while the posterior shrinks
@@ -92,7 +94,7 @@ class NeuralLikelihood:
         hyper, free = prior.from_normal(torch.from_numpy(mode.mean[None])), list(prior.free)
         limit = PopulationSimulator(**self.estimator.provenance["simulator"]).min_magnification
         wanted = _REPLICAS_FOR_1000 * (1000 / len(self)) ** 2
-        replicas = int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
+        replicas = replicas or int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
         like = self.lenses["ring"]
         total = like.new_zeros(len(free), dtype=torch.float64)
         for lenses in self._parts(replicas):

@@ -18,6 +18,7 @@ from sbi_lens.population.model import HALO_SCATTERS
 from sbi_lens.population.neural import NeuralLikelihood
 
 _RANGE_DRAWS = 16
+_MANY_LENSES, _ROUGH_REPLICAS = 5000, 5
 _MOST_OUTSIDE = 0.1  # of the pairs of a lens and a posterior draw
 
 
@@ -31,6 +32,9 @@ def fit_neural(
 ) -> Posterior:
     """The posterior; or a refusal, where it would rest on extrapolation."""
     _check_range(likelihood, prior.from_normal(mode.draw(random, _RANGE_DRAWS, 0.3)), names)
+    # With many lenses the bias is several sigma, and is not the same at the corrected mode.
+    if len(likelihood) > _MANY_LENSES:
+        mode = climb(likelihood.corrected(prior, mode, random, _ROUGH_REPLICAS), prior, mode)
     likelihood = likelihood.corrected(prior, mode, random)
     mode = climb(likelihood, prior, mode)
     posterior = sample_through_coreset(likelihood, prior, mode, HALO_SCATTERS, sampling, random)

@@ -4,6 +4,7 @@ from typing import Any
 
 import corner
 import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -51,7 +52,17 @@ def corner_figure(
         handles.append(Line2D([], [], label="truth", **style))
     for axis in figure.axes[:: len(names) + 1]:
         axis.set_ylim(0, 1.1 * max(patch.get_path().get_extents().y1 for patch in axis.patches))
+    for axis in figure.axes[-len(names) :]:
+        _clear_ends(axis.xaxis)
+    for axis in figure.axes[len(names) :: len(names)]:
+        _clear_ends(axis.yaxis)
     figure.subplots_adjust(left=0.95 / side, bottom=0.95 / side, right=0.98, top=0.98)
     if len(handles) > 1:
         figure.legend(handles=handles, loc="upper right", frameon=False, fontsize=12)
     return figure
+
+
+def _clear_ends(axis: Axis) -> None:
+    """A label at the end of one panel would run into its neighbour's."""
+    ticks, (low, high) = axis.get_majorticklocs(), axis.get_view_interval()
+    axis.set_ticks(ticks[abs(ticks - (low + high) / 2) < 0.44 * (high - low)])
