@@ -7,14 +7,14 @@
 #SBATCH --cpus-per-task=2
 #SBATCH --mem=8G
 #SBATCH --time=04:00:00
-#SBATCH --signal=B:TERM@180
+#SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 sbi-lens train "$@" &
 training=$!
 
-# Three minutes before the limit: save a checkpoint, and queue again.
-# To stop for good, use scancel --signal=KILL --full JOB.
-trap 'kill -TERM "$training"; wait "$training" || scontrol requeue "$SLURM_JOB_ID"; exit' TERM
+# Three minutes before the limit: save a checkpoint, and queue again. scancel saves one and stops.
+trap 'kill -TERM "$training"; wait "$training" || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'kill -TERM "$training"; wait "$training"; exit' TERM
 wait "$training"
