@@ -67,7 +67,7 @@ class LensFitter:
             return self._fit(cutout, bool(len(given)), random)
         likelier = shows_quasar(cutout)
         first = self._fit(cutout, likelier, random)
-        # The network alone does not judge the pixels, and so could not tell the two apart.
+        # The network alone hardly judges the pixels, and so could not tell the two apart.
         if first.status == OK or self.method == "neural":
             return first
         second = self._fit(cutout, not likelier, random)
@@ -152,6 +152,9 @@ class LensFitter:
         fit = self._finish(target, target.mode_from(coordinates.point_of(start)), None, random)
         fit = replace(fit, best=with_amplitudes(cutout, fit.best, cutout.noise))
         pulls = (cutout.image - model_image(cutout, fit.best)[0]) / cutout.noise
+        if fit.status == OK:
+            fault = verdict.gross_fault(cutout, pulls, self.tolerances.max_chi2)
+            fit = replace(fit, status=fault or OK)
         return _with_pixels(fit, cutout, pulls)
 
     def _finish(self, target: Target, mode: Mode, fault: str | None, random: Random) -> LensFit:

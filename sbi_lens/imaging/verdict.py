@@ -1,6 +1,8 @@
 """Why a fitted lens cannot be trusted. Each function gives a status, or None."""
 
+import torch
 from scipy.stats import chi2
+from torch import Tensor
 from torch.special import ndtri
 
 from sbi_lens.engine.columns import Columns
@@ -15,6 +17,7 @@ from sbi_lens.imaging.target import Target
 
 NO_QUASAR, NO_ARCS = "no quasar images found", "no arcs found"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
+_NETWORK_ERROR = 0.1
 _RARE = 1e-6  # a good lens fails any one test this seldom
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
 _LEAST_EFFECTIVE_SHARE = 0.5
@@ -27,6 +30,14 @@ _CONSTRAINTS = {
 def pixel_fault(model: Model, allowed: float) -> str | None:
     if (misfit := model.misfit(allowed)) is not None:
         return f"poor fit: chi2 is {misfit:.2f} a pixel"
+    return None
+
+
+def gross_fault(cutout: Cutout, pulls: Tensor, allowed: float) -> str | None:
+    """For the network alone, whose model of a pixel is only ever good to several per cent."""
+    loose = pulls / torch.hypot(_NETWORK_ERROR * cutout.image / cutout.noise, pulls.new_ones(()))
+    if (misfit := float(loose[cutout.good].square().mean())) > allowed:
+        return f"poor fit: chi2 is {misfit:.2f} a pixel, even with {_NETWORK_ERROR:.0%} errors"
     return None
 
 

@@ -5,6 +5,12 @@ import pandas as pd
 import pytest
 
 import sbi_lens
+from sbi_lens.engine.devices import CPU
+from sbi_lens.engine.random import Random
+from sbi_lens.engine.simulator import simulate_rows
+from sbi_lens.imaging.fit import LensFitter
+from sbi_lens.imaging.mock_cutouts import mock_cutout
+from sbi_lens.workflows.estimators import ImageNetworks
 
 
 def test_200_lenses_give_h0_near_the_information_limit(park, tmp_path):
@@ -52,3 +58,11 @@ def test_the_challenges_quad_and_double(reference, tmp_path):
 def test_a_real_lens_with_satellites_is_right_or_flagged(reference, tmp_path):
     lens = sbi_lens.fit_images(reference / "desj0408/catalogue.csv", out=tmp_path).lenses.iloc[0]
     assert lens["status"].startswith("poor fit") or lens["theta_e"] == pytest.approx(1.92, abs=0.1)
+
+
+def test_the_network_alone_is_flagged_where_bright_images_pull_it_off_the_lens(park):
+    simulator = park.simulator("survey")
+    cusp = mock_cutout(simulator, simulate_rows(simulator, 0, 124, 125))
+    networks = ImageNetworks.with_own(None, CPU)
+    fit = LensFitter(networks, "neural", park.prior, park.model, park.sampling)(cusp, Random(0, ""))
+    assert fit.status != "ok" or fit.best["theta_e"].item() == pytest.approx(1.101, abs=0.02)
