@@ -74,7 +74,10 @@ class Proposal:
         scale = _scale(chain)
         whole = Gaussian(chain.mean(0), scale @ scale.T)
         count = int(np.clip(len(np.unique(chain[:, 0])) // (3 * size**2 + 50), 1, 6))
-        mixture = GaussianMixture(count, reg_covar=0.02, tol=0.01, random_state=random.integer())
+        # The default start, by k-means, warns wherever it cannot count the machine's cores.
+        mixture = GaussianMixture(
+            count, reg_covar=0.02, tol=0.01, init_params="k-means++", random_state=random.integer()
+        )
         mixture.fit(np.linalg.solve(scale, (chain - whole.mean).T).T)
         components = [
             Gaussian(whole.mean + scale @ mean, 1.4 * scale @ covariance @ scale.T)

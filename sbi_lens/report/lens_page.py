@@ -31,7 +31,7 @@ _LISTED = {
 }
 _METHODS = {
     "refined": "The network's models were refined with the exact likelihood of the pixels.",
-    "neural": "The models are the network's alone, and were only roughly checked against the pixels.",
+    "neural": "The models are the network's alone, and only roughly checked against the pixels.",
 }
 
 
