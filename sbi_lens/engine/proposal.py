@@ -75,9 +75,8 @@ class Proposal:
         whole = Gaussian(chain.mean(0), scale @ scale.T)
         count = int(np.clip(len(np.unique(chain[:, 0])) // (3 * size**2 + 50), 1, 6))
         # The default start, by k-means, warns wherever it cannot count the machine's cores.
-        mixture = GaussianMixture(
-            count, reg_covar=0.02, tol=0.01, init_params="k-means++", random_state=random.integer()
-        )
+        start = {"init_params": "random_from_data", "random_state": random.integer()}
+        mixture = GaussianMixture(count, reg_covar=0.02, tol=0.01, **start)
         mixture.fit(np.linalg.solve(scale, (chain - whole.mean).T).T)
         components = [
             Gaussian(whole.mean + scale @ mean, 1.4 * scale @ covariance @ scale.T)
