@@ -24,6 +24,7 @@ for _ in range(2):
 class Cost:
     wall: float
     cpu: float
+    kernel: float  # the part of it spent on memory and files
     gigabytes: float  # of the largest process
     output: str
 
@@ -39,7 +40,7 @@ def _measured(line):
     if status:
         raise RuntimeError(f"{' '.join(line)} failed")
     cpu = usage.ru_utime + usage.ru_stime
-    return Cost(time.perf_counter() - start, cpu, usage.ru_maxrss / 1e6, output)
+    return Cost(time.perf_counter() - start, cpu, usage.ru_stime, usage.ru_maxrss / 1e6, output)
 
 
 def command(*arguments):

@@ -49,6 +49,7 @@ def main():
     bare, one, two = bare_seconds(), stored("park2021", IMAGES, 1), stored("park2021", IMAGES, 2)
     print(f"Two workers give {one.wall / two.wall:.2f} times one. The bare simulator: {bare:.0f} s")
     print(f"Dask and Zarr add {one.wall / bare - 1:.0%} in time, {one.cpu / bare - 1:.0%} in CPU")
+    print(f"Of that, {one.kernel / bare:.0%} is the kernel's")
     stored("sonnenfeld2021", LENSES, 2)
     scheduler_cost()
 

@@ -1,6 +1,8 @@
 """The sbi-lens command."""
 
+import atexit
 import errno
+import gc
 import json
 import signal
 import sys
@@ -343,6 +345,9 @@ def main() -> None:
     for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
         if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
+    # Torch brings a million objects. Walking them, while importing and at exit, takes a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except Stopped as stopped:

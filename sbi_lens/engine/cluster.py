@@ -19,7 +19,7 @@ from sbi_lens.errors import InputError
 LOOPBACK = "127.0.0.1"
 
 # By default Dask has workers return freed memory at once, and page faults then take half the time.
-KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_MAX_": 0, "MALLOC_ARENA_MAX": 1}
 _CONFIG = {
     **{f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in KEEP_FREED_MEMORY.items()},
     # Even without a dashboard there are HTTP servers. They get no pages, and stay on loopback.

@@ -25,6 +25,7 @@ from sbi_lens.engine.store import METADATA, RECEIPTS, Damaged, Store, checksum, 
 from sbi_lens.errors import InputError
 
 _MAX_BATCHES_PER_BLOCK, _MAX_BLOCK_BYTES = 16, 2**27
+_SMALL_ROW_BYTES = 64
 _ELSEWHERE = "Choose another --out, or replace it with --overwrite."
 
 
@@ -57,6 +58,8 @@ def fill_store(
             layout = {
                 "block_rows": _block_rows(simulator, n_rows, row_bytes),
                 "columns": [*example],
+                # Zarr's cost is by the chunk, so small columns have one in a block.
+                "unchunked": [k for k, v in example.items() if v[0].nbytes <= _SMALL_ROW_BYTES],
             }
             store = Store(path, header("store") | wanted | layout)
         _check_space(store, row_bytes, earlier, overwrite)
@@ -201,12 +204,13 @@ def _describe_arrays(store: Store, simulator: Simulator, example: Columns) -> No
     for name in store.attributes["columns"]:
         row = example[name][0].numpy()
         axes = getattr(simulator, "axes", {}).get(name, [f"{name}_{i}" for i in range(row.ndim)])
+        whole = name in store.attributes.get("unchunked", ())
         (store.path / name / METADATA).unlink(missing_ok=True)
         zarr.create_array(
             str(store.path / name),
             shape=(store.n_rows, *row.shape),
             dtype=row.dtype,
-            chunks=(simulator.batch_size, *row.shape),
+            chunks=(store.attributes["block_rows"] if whole else simulator.batch_size, *row.shape),
             shards=(store.attributes["block_rows"], *row.shape),
             fill_value=np.nan if row.dtype.kind == "f" else 0,
             compressors=[BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()],

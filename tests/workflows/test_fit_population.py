@@ -187,5 +187,6 @@ def test_mocks_that_are_no_lenses_are_counted_and_named(tmp_path):
 
 def test_the_network_survives_the_far_corners_of_the_default_prior(table, tmp_path):
     config = Config(sampling={"effective_draws": 100})
-    with pytest.raises(InputError, match="outside the range"):
-        fit_population(table(6), out=tmp_path, method="neural", config=config)
+    assert fit_population(table(6), out=tmp_path, method="neural", config=config).summary[
+        "converged"
+    ]
