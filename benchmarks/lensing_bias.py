@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 import sbi_lens
-from sbi_lens.engine.columns import split
-from sbi_lens.engine.simulator import simulate_rows
 from sbi_lens.population.exact import ExactLikelihood, Scout
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.nodes import Nodes
+from sbi_lens.runtime.columns import split
+from sbi_lens.runtime.simulator import simulate_rows
 
 CASES = [
     ("positions", True),

@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 import sbi_lens
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.store import Store
+from sbi_lens.analyses.estimators import estimator_path, load_estimator
 from sbi_lens.population.features import OWN
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.neural import NeuralLikelihood
 from sbi_lens.population.neural_fit import neural_lens_posteriors
 from sbi_lens.population.result import neural_shifts
-from sbi_lens.workflows.estimators import estimator_path, load_estimator
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.store import Store
 
 EXACT_DRAWS = 400  # a sampling error of 0.06 sigma in a median
 

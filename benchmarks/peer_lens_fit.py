@@ -18,13 +18,13 @@ from lenstronomy.Workflow.fitting_sequence import FittingSequence
 from lenstronomy_peer import Peer
 
 import sbi_lens
-from sbi_lens.engine.columns import split
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.imaging.fit import LensFitter
-from sbi_lens.imaging.mock_cutouts import mock_cutout
-from sbi_lens.workflows.estimators import ImageNetworks
+from sbi_lens.analyses.estimators import ImageNetworks
+from sbi_lens.imaging.fit.fitter import LensFitter
+from sbi_lens.imaging.mocks.cutouts import mock_cutout
+from sbi_lens.runtime.columns import split
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
 
 WALKERS, STEPS = 64, 300
 

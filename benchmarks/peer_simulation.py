@@ -13,8 +13,8 @@ import torch
 from lenstronomy_peer import Peer, worst_differences
 
 import sbi_lens
-from sbi_lens.engine.columns import split
-from sbi_lens.engine.random import Random
+from sbi_lens.runtime.columns import split
+from sbi_lens.runtime.random import Random
 
 ROUNDS, PEER_ROWS = 7, 100
 

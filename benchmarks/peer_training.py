@@ -15,15 +15,15 @@ import torch
 from sbi.inference import NPE
 
 import sbi_lens
-from sbi_lens.engine.column_estimator import ColumnEstimator
-from sbi_lens.engine.columns import n_rows, split
-from sbi_lens.engine.progress import quiet
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.engine.training import Examples, train_estimator
-from sbi_lens.engine.training_settings import Architecture
+from sbi_lens.analyses.training_examples import network_for
+from sbi_lens.neural.column_estimator import ColumnEstimator
+from sbi_lens.neural.training import Examples, train_estimator
+from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.population.features import CONTEXTS
-from sbi_lens.workflows.training_examples import network_for
+from sbi_lens.runtime.columns import n_rows, split
+from sbi_lens.runtime.progress import quiet
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
 
 EPOCHS, HELD_OUT = 3, 1024
 

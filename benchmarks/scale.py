@@ -10,9 +10,9 @@ from pathlib import Path
 from measure import command
 
 import sbi_lens
-from sbi_lens.engine.blocks import map_blocks
-from sbi_lens.engine.cluster_settings import Workers
-from sbi_lens.engine.simulator import simulate_batches
+from sbi_lens.runtime.blocks import map_blocks
+from sbi_lens.runtime.cluster_settings import Workers
+from sbi_lens.runtime.simulator import simulate_batches
 
 IMAGES, LENSES, TASKS = 10**6, 10**8, 100_000
 

@@ -16,7 +16,7 @@ from scipy.interpolate import splev, splint, splrep
 from scipy.special import gamma, gammainc, gammaincinv, ndtr
 
 import sbi_lens
-from sbi_lens.workflows.inputs.catalogue import read_catalogue
+from sbi_lens.io.catalogue import read_catalogue
 
 COSMOLOGY = FlatLambdaCDM(H0=70, Om0=0.3)
 SCALE_RADIUS, PIVOT, MIN_MAGNIFICATION = 100.0, 11.5, 1.0

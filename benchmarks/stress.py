@@ -15,7 +15,7 @@ from fits_cutouts import quasar_cells, save_files
 
 import sbi_lens
 from sbi_lens.imaging.any_profile import fine_psf
-from sbi_lens.imaging.instrument import Instrument
+from sbi_lens.imaging.mocks.instrument import Instrument
 
 KINDS = ("none", "multipoles", "clumpy hosts", "wrong PSF", "cosmic rays")
 TRUE_H0, SEEING, WRONG_SEEING, CLUMPS, HITS = 70.0, 0.12, 0.15, 5, 10

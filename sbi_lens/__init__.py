@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from sbi_lens.version import VERSION
 
 if TYPE_CHECKING:
+    from sbi_lens.analyses.catalogues.config import Config
+    from sbi_lens.analyses.custom.config import CustomConfig
+    from sbi_lens.analyses.estimators import load_estimator
+    from sbi_lens.analyses.images.config import ImageConfig
+    from sbi_lens.analyses.loading import load_config
     from sbi_lens.errors import InputError
+    from sbi_lens.io.results import load_result
     from sbi_lens.workflows.calibrate import calibrate
-    from sbi_lens.workflows.estimators import load_estimator
+    from sbi_lens.workflows.clusters import job_script
     from sbi_lens.workflows.fit_h0 import fit_h0
     from sbi_lens.workflows.fit_images import fit_images
     from sbi_lens.workflows.fit_population import fit_population
     from sbi_lens.workflows.info import info
     from sbi_lens.workflows.load_mocks import load_mocks
-    from sbi_lens.workflows.results import load_result
     from sbi_lens.workflows.run import run
-    from sbi_lens.workflows.settings.clusters import job_script
-    from sbi_lens.workflows.settings.custom import CustomConfig
-    from sbi_lens.workflows.settings.images import ImageConfig
-    from sbi_lens.workflows.settings.loading import load_config
-    from sbi_lens.workflows.settings.population import Config
     from sbi_lens.workflows.simulate import simulate
     from sbi_lens.workflows.train import train
     from sbi_lens.workflows.unblind import unblind
@@ -49,13 +49,13 @@ __all__ = [
 
 _HOMES = {
     "InputError": "errors",
-    "Config": "workflows.settings.population",
-    "ImageConfig": "workflows.settings.images",
-    "CustomConfig": "workflows.settings.custom",
-    "job_script": "workflows.settings.clusters",
-    "load_estimator": "workflows.estimators",
-    "load_config": "workflows.settings.loading",
-    "load_result": "workflows.results",
+    "Config": "analyses.catalogues.config",
+    "ImageConfig": "analyses.images.config",
+    "CustomConfig": "analyses.custom.config",
+    "job_script": "workflows.clusters",
+    "load_estimator": "analyses.estimators",
+    "load_config": "analyses.loading",
+    "load_result": "io.results",
 }
 
 

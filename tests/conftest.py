@@ -7,7 +7,7 @@ from fits_cutouts import save_cutouts
 from hypothesis import settings
 
 import sbi_lens
-from sbi_lens.engine.simulator import simulate_rows
+from sbi_lens.runtime.simulator import simulate_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

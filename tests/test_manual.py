@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import sbi_lens
+from sbi_lens.analyses import loading
 from sbi_lens.cli.main import app
-from sbi_lens.engine.cluster_settings import Workers
-from sbi_lens.workflows.settings import loading
+from sbi_lens.runtime.cluster_settings import Workers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

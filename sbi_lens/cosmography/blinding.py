@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sbi_lens.engine.posterior import Posterior
+from sbi_lens.inference.posterior import Posterior
 
 MARK = "BLINDED"  # a file in the result folder
 _HIDDEN = ["ddt", "ddt_err", "h0", "h0_err"]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from scipy.stats import norm
 
-from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.posterior import PERCENTILES
+from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.physics.distances import time_delay_distance
+from sbi_lens.runtime.columns import Columns
 
 # A table runs over the H0 that each distance implies at this matter density, so all share one grid.
 REFERENCE_OMEGA_M = 0.3

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.priors import Distribution
-from sbi_lens.imaging.scene import SHAPES
-from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.model.scene import SHAPES
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.priors import Distribution
 from sbi_lens.physics.jeans import Aperture, dispersion
+from sbi_lens.runtime.columns import Columns
 
 LOG_ANISOTROPIES = torch.linspace(-2.5, 2.5, 41)
 _KERNEL, _PUBLISHED_KERNEL, _PUBLISHED_DRAWS = 0.5, 0.7, 200  # shares of the posterior's width

@@ -16,10 +16,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.special import log_ndtr
 
 from sbi_lens.cosmography.evidence import LOG_ANISOTROPIES, Evidence
-from sbi_lens.engine.columns import Columns, batch_pixels, n_rows, split, take
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.priors import Prior, normal_log_prob
+from sbi_lens.inference.priors import Prior, normal_log_prob
 from sbi_lens.physics.distances import source_distance_ratio, time_delay_distance
+from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split, take
+from sbi_lens.runtime.devices import CPU
 
 _REWEIGHTED = ("theta_e", "ellipticity", "shear")
 _PADDING = -1e9

@@ -9,9 +9,9 @@ import torch
 from scipy.interpolate import Akima1DInterpolator
 
 from sbi_lens.cosmography.distances import LOG_H0, SHARES, Distance, quantiles
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Distribution, Variable
-from sbi_lens.engine.random import Random
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Distribution, Variable
+from sbi_lens.runtime.random import Random
 
 _DENSITIES, _FINE_POINTS, _DEPTH = 64, 2000, 25.0
 _CHAINS, _DRAWS = 4, 2500

@@ -4,8 +4,8 @@ from typing import Literal, Self, cast
 
 from pydantic import model_validator
 
-from sbi_lens.engine.priors import Distribution, Variable, bounds, uniform
-from sbi_lens.engine.settings import Settings
+from sbi_lens.inference.priors import Distribution, Variable, bounds, uniform
+from sbi_lens.runtime.settings import Settings
 
 Quantity = Literal["slope", "theta_e", "ellipticity", "shear"]
 SHEET = ("mu_lambda", "sigma_lambda", "mu_anisotropy", "sigma_anisotropy")

@@ -7,14 +7,14 @@ from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hierarchy import Hierarchy
 from sbi_lens.cosmography.hubble import Cosmology
 from sbi_lens.cosmography.hyper import SHEET, JointPrior
-from sbi_lens.engine.coreset import climb, sample_through_coreset
-from sbi_lens.engine.devices import torch_threads
-from sbi_lens.engine.laplace import Gaussian, log_posterior
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Normal, Prior, TruncatedNormal, Variable
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.laplace import Gaussian, log_posterior
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Normal, Prior, TruncatedNormal, Variable
+from sbi_lens.inference.sampling_settings import Sampling
+from sbi_lens.runtime.devices import torch_threads
+from sbi_lens.runtime.random import Random
 
 # An error in the log-likelihood that scatters by x over the posterior moves no mean by more than
 # about x sigma, and a typical one by far less.

@@ -10,12 +10,12 @@ from safetensors.torch import load, save
 from sbi_lens.cosmography.blinding import is_blinded, seal, unseal
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
-from sbi_lens.engine.blocks import finished_blocks, receipt_path
-from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.files import read_json
-from sbi_lens.engine.results import OK
-from sbi_lens.engine.tensor_files import read_tensors, write_tensors
-from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.results import OK
+from sbi_lens.runtime.blocks import finished_blocks, receipt_path
+from sbi_lens.runtime.columns import Columns
+from sbi_lens.runtime.files import read_json
+from sbi_lens.runtime.tensor_files import read_tensors, write_tensors
 
 _SECRETS, _SEALED = ("distance.", "draw.ddt_"), "sealed"
 

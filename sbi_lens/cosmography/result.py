@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sbi_lens.cosmography.lens_files import LensFiles
-from sbi_lens.engine.posterior import interval
-from sbi_lens.engine.results import FitResult
 from sbi_lens.errors import InputError
+from sbi_lens.inference.posterior import interval
+from sbi_lens.inference.results import FitResult
 
 _POWER_LAW = (
     "Every lens is assumed to be a power law: with no velocity dispersions, a mass sheet of its "

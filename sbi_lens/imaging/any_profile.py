@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.instrument import CONDITIONS, Instrument
-from sbi_lens.imaging.psf import Psf, hst_like
+from sbi_lens.imaging.data.psf import Psf, hst_like
+from sbi_lens.imaging.mocks.instrument import CONDITIONS, Instrument
 from sbi_lens.physics.distances import DAYS, time_delay_distance
 from sbi_lens.physics.lens_equation import MAX_IMAGES
-from sbi_lens.physics.light import counts
+from sbi_lens.physics.light.sersic import counts
 
 Component = dict[str, Any]
 _FINE = 3  # rays along a pixel's side

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sbi_lens.physics.profile import LOG_RADII, Profile
+from sbi_lens.physics.mass.profile import LOG_RADII, Profile
 from sbi_lens.physics.roots import find_root
 
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from sbi_lens.physics.power_law import MASS, Lens, Rays, galaxy_deflection, power, squared
+from sbi_lens.physics.mass.power_law import MASS, Lens, Rays, galaxy_deflection, power, squared
 
 MAX_IMAGES = 4
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from sbi_lens.engine.columns import Columns
-from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.physics.mass.stars import de_vaucouleurs
 from sbi_lens.population.mocks import exp10, gnfw_halo
 from sbi_lens.population.model import Model, Slopes
+from sbi_lens.runtime.columns import Columns
 
 QUANTITIES = ("log_mstar_true", "log_mdm5", "gamma_dm")
 CONTEXT = [

@@ -5,16 +5,16 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.coreset import MAX_ERROR
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.results import OK
 from sbi_lens.errors import some_of
+from sbi_lens.inference.coreset import MAX_ERROR
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior
+from sbi_lens.inference.results import OK
 from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
 from sbi_lens.population.fit import OUTLIER, PopulationFit
 from sbi_lens.population.model import Lensing
+from sbi_lens.runtime.columns import Columns
 
 _LARGE_SAMPLE = 4000
 

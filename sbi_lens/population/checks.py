@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, batch_rows, concatenate, n_rows, split
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.random import Random
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior
 from sbi_lens.population.mocks import draw_light, replicate, scattered
 from sbi_lens.population.model import LIGHT, Lensing, Model
+from sbi_lens.runtime.columns import Columns, batch_rows, concatenate, n_rows, split
+from sbi_lens.runtime.random import Random
 
 STATISTICS = {
     "mean": "mean Einstein radius",

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, concatenate, n_rows, take
 from sbi_lens.population.grid import Grid
 from sbi_lens.population.model import mass_trend, widen
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.population.quadrature import lay_panels, windows_around
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
 
 # Level k resolves scatters above _COARSEST / _LEVEL_RATIO^k.
 _COARSEST, _LEVEL_RATIO = 0.13, 1.6

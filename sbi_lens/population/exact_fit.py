@@ -5,17 +5,17 @@ import math
 import numpy as np
 import torch
 
-from sbi_lens.engine.columns import Columns, n_rows, take
-from sbi_lens.engine.laplace import Gaussian, laplace, upper_tails
-from sbi_lens.engine.mcmc import sample
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior, bounds
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.sampling_settings import Sampling
+from sbi_lens.inference.laplace import Gaussian, laplace, upper_tails
+from sbi_lens.inference.mcmc import sample
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior, bounds
+from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.population.exact import ExactLikelihood, Scout
 from sbi_lens.population.model import HALO_SCATTERS, SCATTERS, widen
 from sbi_lens.population.nodes import Nodes
+from sbi_lens.runtime.columns import Columns, n_rows, take
+from sbi_lens.runtime.progress import log
+from sbi_lens.runtime.random import Random
 
 # An error in the log-likelihood that scatters by x over the posterior moves no mean by more than
 # about x sigma, and a typical one by far less.

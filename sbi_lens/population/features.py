@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from sbi_lens.engine.columns import Columns, in_batches, n_rows, take, to_device
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import failed
+from sbi_lens.inference.priors import Prior
 from sbi_lens.physics.circular import CircularLens, radial_eigenvalue
-from sbi_lens.physics.haloes import APERTURE
+from sbi_lens.physics.mass.haloes import APERTURE
 from sbi_lens.population import anchor
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, measured_ring, with_stars
 from sbi_lens.population.model import Model, beyond_the_grid
 from sbi_lens.population.nodes import LN10
+from sbi_lens.runtime.columns import Columns, in_batches, n_rows, take, to_device
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import failed
 
 # Each context column, with its meaning for a user whose lens lies outside the range trained on.
 DESCRIPTIONS = {

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, take
-from sbi_lens.engine.coreset import climb
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.results import OK
-from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.errors import InputError
+from sbi_lens.inference.coreset import climb
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior
+from sbi_lens.inference.results import OK
+from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.population.exact import Scout
 from sbi_lens.population.exact_fit import fit_exact
 from sbi_lens.population.features import OWN
 from sbi_lens.population.individual import MAX_TENSION, impossible_lenses, lens_posteriors, tension
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 from sbi_lens.population.nodes import Nodes
+from sbi_lens.runtime.columns import Columns, take
+from sbi_lens.runtime.progress import log
+from sbi_lens.runtime.random import Random
 
 if TYPE_CHECKING:
-    from sbi_lens.engine.column_estimator import ColumnEstimator
+    from sbi_lens.neural.column_estimator import ColumnEstimator
 
 LEFT_OUT, OUTLIER = "left out", "outlier"
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.population.model import MAX_OVERSHOOT, Model, Slopes
+from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
 
 _GROUP_LENSES = 128
 _PLACE = ("log_mstar", "log_mdm", "slope")

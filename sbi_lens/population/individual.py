@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, concatenate, n_rows
-from sbi_lens.engine.posterior import PERCENTILES
-from sbi_lens.engine.priors import Prior, bounds
+from sbi_lens.inference.posterior import PERCENTILES
+from sbi_lens.inference.priors import Prior, bounds
 from sbi_lens.population.exact import Scout, feature_scales
 from sbi_lens.population.grid import Grid
 from sbi_lens.population.model import Model
 from sbi_lens.population.nodes import LN10
 from sbi_lens.population.quadrature import PANEL_POINTS, PANEL_WEIGHTS, lay_panels
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows
 
 MAX_TENSION = 6.0  # sigma: not reached by chance, even among 100,000 lenses
 _FINENESS = 0.7  # quantiles need closer nodes than integrals do

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns
 from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
+from sbi_lens.runtime.columns import Columns
 
 # The ratio of source offset to asymmetry has a limit, but no value, for a perfect ring.
 _MIN_ASYMMETRY = 1e-3

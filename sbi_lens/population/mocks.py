@@ -8,17 +8,17 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, in_batches, n_rows
-from sbi_lens.engine.priors import Prior, Variable, bounds, draw
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.settings import Settings
-from sbi_lens.physics import haloes
+from sbi_lens.inference.priors import Prior, Variable, bounds, draw
 from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.distances import lensing_scales, r200
-from sbi_lens.physics.profile import Profile
-from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.profile import Profile
+from sbi_lens.physics.mass.stars import de_vaucouleurs
 from sbi_lens.population.lenses import image_radii, image_shape
 from sbi_lens.population.model import HyperPrior, MagnificationLimit, Model, Slopes
+from sbi_lens.runtime.columns import Columns, in_batches, n_rows
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.settings import Settings
 
 _MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
 

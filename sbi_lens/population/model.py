@@ -12,10 +12,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns
-from sbi_lens.engine.priors import Prior, Variable, bounds, normal_log_prob, uniform
-from sbi_lens.engine.settings import Settings, off_by_default
-from sbi_lens.physics import haloes
+from sbi_lens.inference.priors import Prior, Variable, bounds, normal_log_prob, uniform
+from sbi_lens.physics.mass import haloes
+from sbi_lens.runtime.columns import Columns
+from sbi_lens.runtime.settings import Settings, off_by_default
 
 Method = Literal["exact", "neural"]
 ModelName = Literal["extended", "base"]

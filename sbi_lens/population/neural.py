@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.column_estimator import ColumnEstimator
-from sbi_lens.engine.columns import Columns, batch_rows, n_rows, split, take
-from sbi_lens.engine.laplace import Gaussian
-from sbi_lens.engine.priors import Prior, Variable
-from sbi_lens.engine.random import Random
 from sbi_lens.errors import InputError
+from sbi_lens.inference.laplace import Gaussian
+from sbi_lens.inference.priors import Prior, Variable
+from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.population.features import BEYOND_THE_GRID, CONTEXTS, DESCRIPTIONS, features
 from sbi_lens.population.mocks import PopulationSimulator, replicate
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
+from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
+from sbi_lens.runtime.random import Random
 
 # The correction's own noise is about 1 / sqrt(replicas) sigma. Few lenses need less of it,
 # since their posterior has funnels many sigma away, where a linear tilt's error has grown large.

@@ -3,19 +3,19 @@
 from torch import Tensor
 from torch.special import ndtr
 
-from sbi_lens.engine.columns import Columns, concatenate, n_rows
-from sbi_lens.engine.coreset import climb, sample_through_coreset
-from sbi_lens.engine.laplace import Gaussian
-from sbi_lens.engine.posterior import Posterior
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.sampling_settings import Sampling
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.laplace import Gaussian
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior
+from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.population import anchor
 from sbi_lens.population.features import OWN, as_measured, own_scales
 from sbi_lens.population.individual import describe
 from sbi_lens.population.model import HALO_SCATTERS
 from sbi_lens.population.neural import NeuralLikelihood
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows
+from sbi_lens.runtime.random import Random
 
 _RANGE_DRAWS = 16
 _MANY_LENSES, _ROUGH_REPLICAS = 5000, 5

@@ -9,12 +9,12 @@ import math
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, in_batches
-from sbi_lens.physics import haloes
 from sbi_lens.physics.circular import CircularLens
-from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.stars import de_vaucouleurs
 from sbi_lens.population.lenses import image_radii
 from sbi_lens.population.model import Lensing, Model
+from sbi_lens.runtime.columns import Columns, in_batches
 
 LN10 = math.log(10)
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from sbi_lens.engine.columns import Columns, concatenate, take
-from sbi_lens.engine.priors import normal_log_prob
+from sbi_lens.inference.priors import normal_log_prob
 from sbi_lens.population.nodes import LN10, Nodes
+from sbi_lens.runtime.columns import Columns, concatenate, take
 
 _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 PANEL_POINTS, PANEL_WEIGHTS = (_POINTS + 1) / 2, _WEIGHTS / 2  # on [0, 1]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sbi_lens.engine.posterior import interval
-from sbi_lens.engine.results import FitResult
+from sbi_lens.inference.posterior import interval
+from sbi_lens.inference.results import FitResult
 from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.model import HyperPrior
 

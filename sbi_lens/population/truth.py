@@ -6,12 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sbi_lens.engine.columns import Columns, in_batches
-from sbi_lens.engine.priors import Prior, bounds
-from sbi_lens.physics import haloes
+from sbi_lens.inference.priors import Prior, bounds
 from sbi_lens.physics.distances import r200
-from sbi_lens.physics.profile import Profile
-from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.profile import Profile
+from sbi_lens.physics.mass.stars import de_vaucouleurs
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import (
     Contraction,
@@ -21,6 +20,7 @@ from sbi_lens.population.mocks import (
     gnfw_halo,
 )
 from sbi_lens.population.model import TRENDS, Model, ModelName
+from sbi_lens.runtime.columns import Columns, in_batches
 
 _FITTED_RADII = torch.logspace(0, math.log10(30), 101)[:, None]  # kpc
 

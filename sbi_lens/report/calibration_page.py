@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-from sbi_lens.engine.calibration import FALSE_ALARM, MAX_STANDARD_ERRORS, Trials
+from sbi_lens.inference.calibration import FALSE_ALARM, MAX_STANDARD_ERRORS, Trials
 from sbi_lens.report.page import Part, Picture, Section, Table, render
 from sbi_lens.report.style import COLOURS, SYMBOLS
 

@@ -6,8 +6,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from scipy.stats import gaussian_kde
 
-from sbi_lens.engine.columns import Columns
 from sbi_lens.report.style import COLOURS
+from sbi_lens.runtime.columns import Columns
 
 _H0_LABELS = {
     "h0": r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)",

@@ -8,7 +8,7 @@ import pandas as pd
 from sbi_lens.cosmography.hyper import MEANINGS
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.results import OK
+from sbi_lens.inference.results import OK
 from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.lens_figures import (
     PULL_LIMIT,

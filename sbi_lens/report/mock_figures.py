@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from sbi_lens.engine.columns import Columns
 from sbi_lens.report.style import COLOURS
+from sbi_lens.runtime.columns import Columns
 
 
 def profiles_figure(profiles: Columns) -> Figure:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sbi_lens.engine.results import OK
+from sbi_lens.inference.results import OK
 from sbi_lens.population.model import LIGHT
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.corner_plot import corner_figure

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from sbi_lens.engine.results import OK
+from sbi_lens.inference.results import OK
 from sbi_lens.population.checks import MIN_LENSES
 from sbi_lens.population.result import SCOPE, PopulationResult
 from sbi_lens.report.page import Part, Picture, Section, Table, render

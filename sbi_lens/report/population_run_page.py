@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from sbi_lens.engine.columns import Columns, n_rows
 from sbi_lens.population.lenses import image_shape
 from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.population.model import ModelName
@@ -14,6 +13,7 @@ from sbi_lens.report.page import Picture, Section, Table, render
 from sbi_lens.report.population_figures import population_corner
 from sbi_lens.report.population_page import CREDIT, checks_section
 from sbi_lens.report.population_tables import parameter_table
+from sbi_lens.runtime.columns import Columns, n_rows
 
 _COUNTERPARTS = {"base": ("Table 1", "Fig. 7"), "extended": ("Table 2", "Fig. 8")}
 

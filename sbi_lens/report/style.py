@@ -1,6 +1,6 @@
 """The colours, symbols and number formats that all reports share."""
 
-from sbi_lens.engine.posterior import interval
+from sbi_lens.inference.posterior import interval
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SYMBOLS = {

@@ -7,34 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from sbi_lens.engine.blocks import Receipt, finished_blocks, map_blocks, receipt_path
-from sbi_lens.engine.calibration import Trials
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.files import check_writable, read_json, write_json, write_text
-from sbi_lens.engine.formats import header
-from sbi_lens.engine.locks import exclusive
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.results import REPORT, SUMMARY, Reported
-from sbi_lens.errors import InputError, some_of
-from sbi_lens.report.calibration_page import calibration_page, findings
-from sbi_lens.workflows.estimators import checksum, estimator_path, load_estimator
-from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
-from sbi_lens.workflows.results import versions
-from sbi_lens.workflows.settings.calibration import Calibration
-from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.settings.custom import CustomConfig
-from sbi_lens.workflows.settings.images import ImageConfig, ImageFitOptions
-from sbi_lens.workflows.settings.loading import (
+from sbi_lens.analyses.calibration_settings import Calibration
+from sbi_lens.analyses.catalogues.config import Config, FitOptions
+from sbi_lens.analyses.catalogues.trial import PopulationTrial
+from sbi_lens.analyses.custom.config import CustomConfig
+from sbi_lens.analyses.custom.trial import CustomTrial
+from sbi_lens.analyses.estimators import checksum, estimator_path, load_estimator
+from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
+from sbi_lens.analyses.images.trial import ImageTrial
+from sbi_lens.analyses.loading import (
     AnyConfig,
     ConfigLike,
     load_as,
     load_config,
     validate,
 )
-from sbi_lens.workflows.settings.population import Config, FitOptions
-from sbi_lens.workflows.trials.custom import CustomTrial
-from sbi_lens.workflows.trials.images import ImageTrial
-from sbi_lens.workflows.trials.population import PopulationTrial
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.inference.calibration import Trials
+from sbi_lens.inference.results import REPORT, SUMMARY, Reported
+from sbi_lens.io.results import versions
+from sbi_lens.report.calibration_page import calibration_page, findings
+from sbi_lens.runtime.blocks import Receipt, finished_blocks, map_blocks, receipt_path
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.files import check_writable, read_json, write_json, write_text
+from sbi_lens.runtime.formats import header
+from sbi_lens.runtime.locks import exclusive
+from sbi_lens.runtime.random import Random
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
 
 _SURVEYS, _SETTINGS = "surveys", "settings.json"
 _LEAST_FITTED = 3

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sbi_lens.analyses.images.joint import joint_result
+from sbi_lens.analyses.loading import ConfigLike, load_image_config
 from sbi_lens.cosmography.blinding import is_blinded
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.results import OK
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.scene_prior import ScenePrior
-from sbi_lens.workflows.inputs.distance_tables import read_distances
-from sbi_lens.workflows.inputs.schema import REDSHIFTS, repeats
-from sbi_lens.workflows.inputs.tables import TableLike
-from sbi_lens.workflows.joint import joint_result
-from sbi_lens.workflows.results import check_destination, load_as_result
-from sbi_lens.workflows.settings.loading import ConfigLike, load_image_config
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.results import OK
+from sbi_lens.io.distance_tables import read_distances
+from sbi_lens.io.results import check_destination, load_as_result
+from sbi_lens.io.schema import REDSHIFTS, repeats
+from sbi_lens.io.tables import TableLike
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 

@@ -5,25 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sbi_lens.analyses.estimators import ImageNetworks
+from sbi_lens.analyses.images.config import ImageFitOptions
+from sbi_lens.analyses.images.joint import joint_result
+from sbi_lens.analyses.images.lens_job import UNREADABLE, LensJob, fingerprint
+from sbi_lens.analyses.loading import ConfigLike, load_image_config, validate
 from sbi_lens.cosmography.joint_fit import TooFewDraws
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.blocks import Receipt, map_blocks
-from sbi_lens.engine.files import read_json, write_json
-from sbi_lens.engine.locks import exclusive
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.tensor_files import read_tensors
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.imaging.fit_settings import Method, Tolerances
-from sbi_lens.workflows.estimators import ImageNetworks
-from sbi_lens.workflows.inputs.image_catalogue import read_image_catalogue
-from sbi_lens.workflows.inputs.tables import TableLike
-from sbi_lens.workflows.joint import joint_result
-from sbi_lens.workflows.lens_job import UNREADABLE, LensJob, fingerprint
-from sbi_lens.workflows.results import FILES, check_destination
-from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.settings.images import ImageFitOptions
-from sbi_lens.workflows.settings.loading import ConfigLike, load_image_config, validate
+from sbi_lens.imaging.fit.settings import Method, Tolerances
+from sbi_lens.io.image_catalogue import read_image_catalogue
+from sbi_lens.io.results import FILES, check_destination
+from sbi_lens.io.tables import TableLike
+from sbi_lens.runtime.blocks import Receipt, map_blocks
+from sbi_lens.runtime.files import read_json, write_json
+from sbi_lens.runtime.locks import exclusive
+from sbi_lens.runtime.progress import log
+from sbi_lens.runtime.tensor_files import read_tensors
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.unblind import blind_folder, publish
 
 # Fewer lenses than these are done before a cluster would have started.

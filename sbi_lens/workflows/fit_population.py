@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sbi_lens.engine.devices import resolve_device, torch_threads
-from sbi_lens.engine.formats import header
-from sbi_lens.engine.random import Random
+from sbi_lens.analyses.catalogues.config import Config, FitOptions
+from sbi_lens.analyses.estimators import estimator_path, load_estimator
+from sbi_lens.analyses.loading import ConfigLike, load_as, validate
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.io.catalogue import Catalogue, read_catalogue
+from sbi_lens.io.results import check_destination, save_result, versions
+from sbi_lens.io.tables import TableLike
 from sbi_lens.population.cautions import cautions, lensing_cautions
 from sbi_lens.population.checks import predictive_checks
 from sbi_lens.population.fit import LEFT_OUT, PopulationFitter
@@ -17,12 +20,9 @@ from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import Lensing, Method, Model, ModelName, beyond_the_grid
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.population_page import population_page
-from sbi_lens.workflows.estimators import estimator_path, load_estimator
-from sbi_lens.workflows.inputs.catalogue import Catalogue, read_catalogue
-from sbi_lens.workflows.inputs.tables import TableLike
-from sbi_lens.workflows.results import check_destination, save_result, versions
-from sbi_lens.workflows.settings.loading import ConfigLike, load_as, validate
-from sbi_lens.workflows.settings.population import Config, FitOptions
+from sbi_lens.runtime.devices import resolve_device, torch_threads
+from sbi_lens.runtime.formats import header
+from sbi_lens.runtime.random import Random
 
 
 def fit_population(

@@ -8,19 +8,19 @@ from typing import Any
 
 import pandas as pd
 
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.files import read_json
-from sbi_lens.engine.formats import check_header
-from sbi_lens.engine.results import SUMMARY
+from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.analyses.estimators import load_estimator
+from sbi_lens.analyses.loading import ConfigLike, load_as, load_config
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.workflows.estimators import load_estimator
-from sbi_lens.workflows.inputs import catalogue, distance_tables, image_catalogue
-from sbi_lens.workflows.inputs.column_names import column_key
-from sbi_lens.workflows.inputs.schema import MAX_LENSES, Schema, names_a_store
-from sbi_lens.workflows.inputs.tables import RawTable, TableLike, read_table
-from sbi_lens.workflows.results import RUN_RECORD, load_result
-from sbi_lens.workflows.settings.loading import ConfigLike, load_as, load_config
-from sbi_lens.workflows.settings.population import Config
+from sbi_lens.inference.results import SUMMARY
+from sbi_lens.io import catalogue, distance_tables, image_catalogue
+from sbi_lens.io.column_names import column_key
+from sbi_lens.io.results import RUN_RECORD, load_result
+from sbi_lens.io.schema import MAX_LENSES, Schema, names_a_store
+from sbi_lens.io.tables import RawTable, TableLike, read_table
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.files import read_json
+from sbi_lens.runtime.formats import check_header
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> tuple[Schem
 
 
 def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
-    from sbi_lens.workflows.inputs.cutouts import open_cutout
+    from sbi_lens.io.cutouts import open_cutout
 
     problems = []
     for row in found.rows():
@@ -95,7 +95,7 @@ def _describe_table(origin: str, kind: str, table: pd.DataFrame, warnings: list[
 
 
 def _describe_store(source: TableLike) -> Info:
-    from sbi_lens.engine.store import Store
+    from sbi_lens.runtime.store import Store
 
     store = Store.open(source)
     store.verify()

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import xarray as xr
 
-from sbi_lens.engine.columns import concatenate, take
-from sbi_lens.engine.store import Store
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.mocks import ImageSimulator
+from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.runtime.columns import concatenate, take
+from sbi_lens.runtime.store import Store
 
 
 def load_mocks(store: str | Path, start: int = 0, stop: int | None = None) -> xr.Dataset:

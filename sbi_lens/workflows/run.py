@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from sbi_lens.engine.devices import resolve_device
-from sbi_lens.engine.files import check_writable
-from sbi_lens.engine.locks import exclusive
+from sbi_lens.analyses.custom.config import CustomConfig
+from sbi_lens.analyses.images.config import ImageConfig
+from sbi_lens.analyses.loading import ConfigLike, load_config
 from sbi_lens.errors import InputError
+from sbi_lens.io.results import RUN_RECORD
+from sbi_lens.io.schema import MAX_LENSES
+from sbi_lens.runtime.devices import resolve_device
+from sbi_lens.runtime.files import check_writable
+from sbi_lens.runtime.locks import exclusive
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
-from sbi_lens.workflows.inputs.schema import MAX_LENSES
-from sbi_lens.workflows.results import RUN_RECORD
-from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.settings.custom import CustomConfig
-from sbi_lens.workflows.settings.images import ImageConfig
-from sbi_lens.workflows.settings.loading import ConfigLike, load_config
 
 
 def run(

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from sbi_lens.engine.files import locate
-from sbi_lens.engine.function_simulator import FunctionSimulator
-from sbi_lens.engine.simulator import MAX_MOCKS, Purpose
-from sbi_lens.engine.store import Store
-from sbi_lens.engine.store_writing import fill_store
+from sbi_lens.analyses.custom.simulator import FunctionSimulator
+from sbi_lens.analyses.loading import ConfigLike, load_config
 from sbi_lens.errors import InputError
-from sbi_lens.workflows.settings.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.settings.loading import ConfigLike, load_config
+from sbi_lens.runtime.files import locate
+from sbi_lens.runtime.simulator import MAX_MOCKS, Purpose
+from sbi_lens.runtime.store import Store
+from sbi_lens.runtime.store_writing import fill_store
+from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 
 # Fewer batches than this are done before a cluster would have started.
 _CLUSTER_BATCHES = 31

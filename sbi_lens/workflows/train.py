@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.engine.devices import resolve_device, torch_threads
-from sbi_lens.engine.estimator import Estimator
-from sbi_lens.engine.files import Place, check_writable
-from sbi_lens.engine.store import Store
-from sbi_lens.engine.training import train_estimator
-from sbi_lens.engine.training_settings import Architecture
+from sbi_lens.analyses.loading import AnyConfig, ConfigLike, load_config
+from sbi_lens.analyses.training_examples import fresh_examples, network_for, stored_examples
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.mocks import ImageSimulator
+from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.training import train_estimator
+from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.population.mocks import PopulationSimulator
-from sbi_lens.workflows.settings.loading import AnyConfig, ConfigLike, load_config
-from sbi_lens.workflows.training_examples import fresh_examples, network_for, stored_examples
+from sbi_lens.runtime.devices import resolve_device, torch_threads
+from sbi_lens.runtime.files import Place, check_writable
+from sbi_lens.runtime.store import Store
 
 _LEAST_ROWS = 1000
 

@@ -10,11 +10,11 @@ import pandas as pd
 from sbi_lens.cosmography.blinding import MARK, blinded, is_blinded, seal, unseal
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.files import replacing, write_text
-from sbi_lens.engine.posterior import Posterior
 from sbi_lens.errors import InputError
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.io.results import save_result
 from sbi_lens.report.lens_page import lens_page
-from sbi_lens.workflows.results import save_result
+from sbi_lens.runtime.files import replacing, write_text
 
 _SEALED = "sealed.bin"
 

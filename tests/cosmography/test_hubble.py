@@ -8,8 +8,8 @@ import sbi_lens
 from sbi_lens import InputError
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.hubble import Cosmology
-from sbi_lens.engine.priors import Normal, Uniform
-from sbi_lens.engine.random import Random
+from sbi_lens.inference.priors import Normal, Uniform
+from sbi_lens.runtime.random import Random
 
 FLAT = Cosmology(Uniform(uniform=(20, 150)), 0.3)
 HEADER = "name,z_lens,z_source,ddt,ddt_plus,ddt_minus\n"

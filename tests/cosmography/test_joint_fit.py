@@ -12,11 +12,11 @@ from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
-from sbi_lens.engine.priors import Normal
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.imaging.mock_cutouts import mock_values
-from sbi_lens.imaging.scene_prior import ScenePrior
+from sbi_lens.imaging.mocks.cutouts import mock_values
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.priors import Normal
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
 
 STEEP = {"gamma": {"truncated_normal": (2.15, 0.05, 1.4, 2.6)}}
 NARROW = ScenePrior(gamma={"truncated_normal": (2.0, 0.1, 1.4, 2.6)})

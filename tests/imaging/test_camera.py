@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbi_lens.engine.columns import take
-from sbi_lens.imaging.camera import Camera
-from sbi_lens.imaging.psf import Psf, hst_like
-from sbi_lens.imaging.scene import DARK
+from sbi_lens.imaging.data.psf import Psf, hst_like
+from sbi_lens.imaging.model.camera import Camera
+from sbi_lens.imaging.model.scene import DARK
+from sbi_lens.runtime.columns import take
 
 SCALE = 0.08
 

@@ -5,11 +5,11 @@ import xarray as xr
 from scipy import stats
 
 import sbi_lens
-from sbi_lens.engine.columns import take
-from sbi_lens.engine.random import Random, normal_fields
-from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.engine.store import Store
-from sbi_lens.imaging.scene import turned
+from sbi_lens.imaging.model.scene import turned
+from sbi_lens.runtime.columns import take
+from sbi_lens.runtime.random import Random, normal_fields
+from sbi_lens.runtime.simulator import simulate_rows
+from sbi_lens.runtime.store import Store
 
 
 def changed(config, **sections):
@@ -119,7 +119,7 @@ def test_the_priors_density_and_latent_space_match_its_draws(park):
 
 
 def test_ellipticity_and_shear_turn_by_twice_a_rotation(park, park_mocks):
-    from sbi_lens.imaging.camera import Camera
+    from sbi_lens.imaging.model.camera import Camera
 
     scenes = {k.removeprefix("true_"): v[:4] for k, v in park_mocks.items() if k[:5] == "true_"}
     camera = Camera((64, 64), 0.08, 25.0, park.simulator("survey").psf_in(0.1), "coarse")

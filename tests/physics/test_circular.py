@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from sbi_lens.physics import haloes
 from sbi_lens.physics.circular import CircularLens
-from sbi_lens.physics.profile import LOG_RADII, Profile
-from sbi_lens.physics.stars import de_vaucouleurs
+from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.profile import LOG_RADII, Profile
+from sbi_lens.physics.mass.stars import de_vaucouleurs
 
 SIGMA_CRIT = 2.3e9
 

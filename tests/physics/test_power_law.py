@@ -10,8 +10,8 @@ from scipy.optimize import brentq
 
 from sbi_lens.physics.distances import DAYS, time_delay_distance
 from sbi_lens.physics.lens_equation import find_images
-from sbi_lens.physics.light import Sersic, counts
-from sbi_lens.physics.power_law import MASS, Rays, shoot
+from sbi_lens.physics.light.sersic import Sersic, counts
+from sbi_lens.physics.mass.power_law import MASS, Rays, shoot
 
 lenstronomy = pytest.importorskip("lenstronomy")
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from scipy.integrate import quad
 from scipy.special import gammainc
 
-from sbi_lens.physics import haloes
 from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.distances import lensing_scales, r200
-from sbi_lens.physics.stars import de_vaucouleurs, stellar_shells
+from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.stars import de_vaucouleurs, stellar_shells
 
 
 def one(value):

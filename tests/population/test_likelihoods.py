@@ -6,19 +6,19 @@ import pandas as pd
 import pytest
 import torch
 
-from sbi_lens.engine.columns import take
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import simulate_rows
+from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.inference.priors import Prior
+from sbi_lens.io.catalogue import read_catalogue
 from sbi_lens.population.exact import ExactLikelihood, Scout
 from sbi_lens.population.individual import lens_posteriors
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import HyperPrior
 from sbi_lens.population.nodes import Nodes
-from sbi_lens.workflows.inputs.catalogue import read_catalogue
-from sbi_lens.workflows.settings.population import Config
+from sbi_lens.runtime.columns import take
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
 
 NAMES = list(HyperPrior().model_dump())
 LIGHT = (11.4, 0.3, 1.0, 0.8, 0.15)

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sbi_lens.engine.priors import Prior
-from sbi_lens.engine.random import Random
-from sbi_lens.engine.simulator import failed, simulate_rows
+from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.inference.priors import Prior
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import Slopes
 from sbi_lens.population.truth import fit_gnfw, true_galaxies, true_hyper
-from sbi_lens.workflows.settings.population import Config
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import failed, simulate_rows
 
 
 @given(st.floats(-7, 7), st.floats(0.02, 0.5), st.sampled_from([0.8, 1.8]), st.floats(0.001, 0.999))

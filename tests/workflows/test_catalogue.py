@@ -9,8 +9,8 @@ from astropy.cosmology import FlatLambdaCDM
 from astropy.table import QTable, Table
 
 from sbi_lens import InputError, info
-from sbi_lens.workflows.inputs import schema
-from sbi_lens.workflows.inputs.catalogue import read_catalogue
+from sbi_lens.io import schema
+from sbi_lens.io.catalogue import read_catalogue
 
 CLEAN = """\
 name,z_lens,z_source,theta_1,theta_2,radial_mag_ratio,radial_mag_ratio_err,log_mstar,log_mstar_err,r_eff

@@ -5,13 +5,13 @@ import xarray as xr
 
 import sbi_lens
 from sbi_lens import CustomConfig, InputError
-from sbi_lens.engine.random import Random
 from sbi_lens.imaging.any_profile import fine_psf, simulate
-from sbi_lens.imaging.camera import Camera
-from sbi_lens.imaging.instrument import Instrument
-from sbi_lens.imaging.psf import Psf
-from sbi_lens.imaging.scene import as_columns, fermat_potentials, quasar_rays, solve
+from sbi_lens.imaging.data.psf import Psf
+from sbi_lens.imaging.mocks.instrument import Instrument
+from sbi_lens.imaging.model.camera import Camera
+from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, quasar_rays, solve
 from sbi_lens.physics.distances import DAYS, time_delay_distance
+from sbi_lens.runtime.random import Random
 
 CODE = """
 import numpy as np

@@ -12,11 +12,11 @@ from astropy.wcs import WCS
 
 import sbi_lens
 from sbi_lens import InputError
-from sbi_lens.engine.devices import CPU
-from sbi_lens.engine.simulator import simulate_rows
-from sbi_lens.workflows import lens_job
-from sbi_lens.workflows.inputs.cutouts import open_cutout
-from sbi_lens.workflows.inputs.image_catalogue import read_image_catalogue
+from sbi_lens.analyses.images import lens_job
+from sbi_lens.io.cutouts import open_cutout
+from sbi_lens.io.image_catalogue import read_image_catalogue
+from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.simulator import simulate_rows
 
 QUICK = sbi_lens.ImageConfig(sampling={"effective_draws": 80})
 SCENE = {

@@ -6,8 +6,8 @@ import pytest
 import xarray as xr
 
 from sbi_lens import Config, InputError, fit_population, info, load_result, simulate
+from sbi_lens.io.catalogue import SCHEMA
 from sbi_lens.population.result import neural_shifts
-from sbi_lens.workflows.inputs.catalogue import SCHEMA
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ import pytest
 
 import sbi_lens
 from sbi_lens import InputError
+from sbi_lens.analyses.images import joint
 from sbi_lens.cosmography.joint_fit import TooFewDraws
-from sbi_lens.engine.tensor_files import read_tensors
-from sbi_lens.workflows import joint
+from sbi_lens.runtime.tensor_files import read_tensors
 
 SLIT = {"sigma_v": 250, "sigma_v_err": 15, "sigma_v_seeing": 0.8}
 SLIT |= {"aperture_width": 1.0, "aperture_length": 2.0}

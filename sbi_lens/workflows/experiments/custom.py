@@ -1,9 +1,9 @@
 """An experiment with anyone's simulator."""
 
+from sbi_lens.analyses.custom.config import CustomConfig
+from sbi_lens.analyses.estimators import load_estimator
 from sbi_lens.report.page import Section, Table, render
-from sbi_lens.workflows.estimators import load_estimator
 from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
-from sbi_lens.workflows.settings.custom import CustomConfig
 
 
 def run_custom(settings: CustomConfig, folder: RunFolder) -> RunResult:

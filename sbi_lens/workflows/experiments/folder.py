@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.engine.cluster_settings import Workers
-from sbi_lens.engine.files import read_json, remove, write_json, write_text
-from sbi_lens.engine.formats import check_header, header
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.results import REPORT, SUMMARY, Reported
+from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.analyses.loading import AnyConfig
 from sbi_lens.errors import InputError
+from sbi_lens.inference.results import REPORT, SUMMARY, Reported
+from sbi_lens.io.results import RUN_RECORD, versions
 from sbi_lens.report.calibration_page import findings
-from sbi_lens.workflows.results import RUN_RECORD, versions
-from sbi_lens.workflows.settings.loading import AnyConfig
-from sbi_lens.workflows.settings.population import Config
+from sbi_lens.runtime.cluster_settings import Workers
+from sbi_lens.runtime.files import read_json, remove, write_json, write_text
+from sbi_lens.runtime.formats import check_header, header
+from sbi_lens.runtime.progress import log
 from sbi_lens.workflows.simulate import simulate
 
 SURVEY, CATALOGUE, FITS, DEPTHS = "survey.zarr", "catalogue.csv", "fits", "depths"

@@ -1,13 +1,13 @@
 """An experiment on images."""
 
+from sbi_lens.analyses.images.config import ImageConfig
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.results import SUMMARY
+from sbi_lens.inference.results import SUMMARY
+from sbi_lens.io.results import load_as_result
 from sbi_lens.report.image_run_page import image_run_page
+from sbi_lens.runtime.progress import log
 from sbi_lens.workflows.experiments.folder import DEPTHS, FITS, SURVEY, RunFolder, RunResult
 from sbi_lens.workflows.fit_images import fit_images
-from sbi_lens.workflows.results import load_as_result
-from sbi_lens.workflows.settings.images import ImageConfig
 from sbi_lens.workflows.simulate import simulate
 
 

@@ -1,16 +1,16 @@
 """An experiment on a catalogue."""
 
-from sbi_lens.engine.files import write_text
-from sbi_lens.engine.progress import log
-from sbi_lens.engine.results import SUMMARY
+from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.inference.results import SUMMARY
+from sbi_lens.io.catalogue import read_catalogue
+from sbi_lens.io.results import load_as_result
 from sbi_lens.population.result import PopulationResult, neural_shifts
 from sbi_lens.population.truth import true_galaxies, true_hyper
 from sbi_lens.report.population_run_page import Experiment, population_run_page
+from sbi_lens.runtime.files import write_text
+from sbi_lens.runtime.progress import log
 from sbi_lens.workflows.experiments.folder import CATALOGUE, FITS, SURVEY, RunFolder, RunResult
 from sbi_lens.workflows.fit_population import fit_population
-from sbi_lens.workflows.inputs.catalogue import read_catalogue
-from sbi_lens.workflows.results import load_as_result
-from sbi_lens.workflows.settings.population import Config
 from sbi_lens.workflows.simulate import simulate
 
 

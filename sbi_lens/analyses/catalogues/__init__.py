@@ -1,0 +1,1 @@
+"""Catalogues of measured lenses."""

@@ -1,0 +1,122 @@
+"""A mock survey of images, fitted lens by lens and then jointly."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from sbi_lens.analyses.estimators import ImageNetworks
+from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
+from sbi_lens.analyses.trial import DRAWS, Trial, one_draw, receipt
+from sbi_lens.cosmography.distances import Distance
+from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.hubble import Cosmology
+from sbi_lens.cosmography.hyper import SHEET
+from sbi_lens.cosmography.joint_fit import fit_jointly
+from sbi_lens.errors import InputError
+from sbi_lens.imaging.fit.fitter import LensFit, LensFitter
+from sbi_lens.imaging.mocks.cutouts import mock_cutout, mock_values
+from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.imaging.model.scene import SHAPES
+from sbi_lens.imaging.model.scene_prior import Modulus
+from sbi_lens.inference.posterior import PERCENTILES
+from sbi_lens.inference.priors import Prior, TruncatedNormal, bounds
+from sbi_lens.inference.results import OK
+from sbi_lens.runtime.blocks import Receipt
+from sbi_lens.runtime.columns import n_rows, split
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
+
+_SCENE_KEYS = {
+    "slope": "gamma",
+    "theta_e": "theta_e",
+    "ellipticity": "mass_shape",
+    "shear": "shear",
+}
+
+
+@dataclass(frozen=True)
+class ImageTrial(Trial):
+    settings: ImageConfig
+    mocks: ImageConfig | None
+    options: ImageFitOptions
+
+    def _fit(self, index: int) -> Receipt:
+        settings, model = self.settings, self.settings.model
+        random = Random(settings.seed, "calibration", index, self.device)
+        simulator = (self.mocks or settings).seen_as(self.options).simulator("survey")
+        truth: dict[str, float] = {}
+        if self.mocks is None:
+            simulator, truth = _drawn_universe(simulator, settings, random)
+        networks = ImageNetworks.with_own(self.estimator, self.device)
+        fitter = LensFitter(networks, self.options.method, settings.prior, model, settings.sampling)
+        mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
+        rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")
+        cosmology = Cosmology(model.h0_prior, model.omega_m)
+        lenses = {name: np.full((3, n_rows(mocks)), np.nan) for name in ("theta_e", "gamma")}
+        evidence, statuses = [], []
+        for row, mock in enumerate(split(mocks, 1)):
+            try:
+                fit = fitter(mock_cutout(simulator, mock), random)
+            except (RuntimeError, ValueError) as error:  # as in a survey, it stops no other lens
+                fit = LensFit(f"failed: {error}")
+            statuses.append(fit.status)
+            if fit.status != OK:
+                continue
+            for name, found in lenses.items():
+                found[:, row] = _scored(fit.draws[name].numpy(), mock[f"true_{name}"].item())
+            distance = Distance.of_lens(rows[row], fit.draws) if "ddt_model" in fit.draws else None
+            if not distance or cosmology.allows(distance):
+                values = rows[row] | {"name": str(row + 1)}
+                evidence.append(Evidence(values, distance, fit.draws, settings.prior))
+        posterior = fit_jointly(evidence, model, settings.prior.gamma, random, DRAWS)
+        if not evidence or not posterior.draws:
+            raise InputError("No lens gave anything to fit jointly.")
+        # A power law's H0 is not meant to be right where there is a sheet.
+        posterior = replace(
+            posterior, draws={k: v for k, v in posterior.draws.items() if k != "h0_power_law"}
+        )
+        return receipt(
+            _moments(simulator) | dict(simulator.universe) | truth, posterior, lenses, statuses
+        )
+
+
+def _drawn_universe(
+    simulator: ImageSimulator, settings: ImageConfig, random: Random
+) -> tuple[ImageSimulator, dict[str, float]]:
+    """With all that the joint fit infers drawn from its prior."""
+    model, prior = settings.model, settings.prior
+    shared = ["h0", "omega_m", *SHEET * bool(simulator.universe.sigma_v_err)]
+    truth = one_draw(Prior({k: getattr(model, k) for k in shared} | model.of_population()), random)
+    scenes: dict[str, Any] = {}
+    for name in model.population:
+        entry = getattr(prior, key := _SCENE_KEYS[name])
+        shape = key in SHAPES
+        low, high = (
+            sorted(entry.convert(torch.tensor(bounds(entry.given))).tolist())
+            if shape
+            else bounds(entry)
+        )
+        if low < high:
+            moments = truth[f"mu_{name}"], max(truth[f"sigma_{name}"], 1e-6)
+            normal = TruncatedNormal(truncated_normal=(*moments, low, high))
+            scenes[key] = Modulus(modulus=normal) if shape else normal
+    universe = simulator.universe.model_copy(update={name: truth[name] for name in shared})
+    changes = {"universe": universe, "scenes": prior.model_copy(update=scenes)}
+    return simulator.model_copy(update=changes), truth
+
+
+def _moments(simulator: ImageSimulator) -> dict[str, float]:
+    """The mean and scatter of each quantity among a simulator's scenes."""
+    scenes, moments = simulator.scenes.sample(Random(0, "moments"), 100_000), dict[str, float]()
+    for name, key in _SCENE_KEYS.items():
+        values = torch.hypot(*(scenes[k] for k in SHAPES[key])) if key in SHAPES else scenes[key]
+        moments |= {f"mu_{name}": values.mean().item(), f"sigma_{name}": values.std().item()}
+    return moments
+
+
+def _scored(draws: np.ndarray, truth: float) -> tuple[float, float, float]:
+    lower, median, upper = np.percentile(draws, PERCENTILES).tolist()
+    return float(np.mean(draws < truth)), median - truth, (upper - lower) / 2

@@ -1,0 +1,101 @@
+"""For each kind of simulator: its network, and the stream of examples that it learns from."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from sbi_lens.analyses.custom.config import CustomConfig
+from sbi_lens.analyses.custom.simulator import SUCCEEDED
+from sbi_lens.errors import InputError
+from sbi_lens.imaging.fit import network
+from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.inference.priors import Prior
+from sbi_lens.neural import posterior_estimator
+from sbi_lens.neural.column_estimator import ColumnEstimator
+from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.training import Examples
+from sbi_lens.neural.training_settings import Architecture
+from sbi_lens.population import features
+from sbi_lens.population.mocks import PopulationSimulator
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
+from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import Simulator, simulate_rows
+from sbi_lens.runtime.store import Store
+
+Prepare = Callable[[Random, Columns], Columns]  # makes examples of mocks
+_HELD_OUT_BATCHES, _LEAST_HELD_OUT, _LEAST_BLOCK = 4, 512, 8192
+_HELD_OUT_SHARE, _MOST_BLOCK_BYTES = 0.1, 2**27
+
+
+def network_for(
+    simulator: Simulator, settings: object, architecture: Architecture, store: Store | None
+) -> tuple[Callable[[Columns], Estimator], Prepare]:
+    """What builds the network from examples, and what makes those."""
+    if isinstance(simulator, ImageSimulator):
+        return (
+            partial(network.ImageEstimator, simulator.scenes, simulator.instrument, architecture),
+            partial(network.training_examples, simulator),
+        )
+    if isinstance(simulator, PopulationSimulator):
+        return (
+            partial(ColumnEstimator, features.contexts_for(simulator), architecture),
+            partial(features.training_examples, simulator),
+        )
+    assert isinstance(settings, CustomConfig)
+    columns = store.attributes["columns"] if store else settings.simulator("training").example
+    outputs = [name for name in columns if not name.startswith("true_") and name != SUCCEEDED]
+    observed, prior = list(settings.training.observed or outputs), Prior(settings.prior)
+    if unknown := [name for name in observed if name not in outputs]:
+        raise InputError(
+            f"training.observed names {unknown[0]}, but the simulator gives {', '.join(outputs)}."
+        )
+    return (
+        partial(posterior_estimator.PosteriorEstimator, prior, architecture),
+        partial(posterior_estimator.training_examples, prior, observed),
+    )
+
+
+def fresh_examples(
+    simulator: Simulator, prepare: Prepare, n: int, seed: int, device: torch.device
+) -> Examples:
+    size = simulator.batch_size * -(-_LEAST_HELD_OUT // simulator.batch_size)
+
+    def block(index: int, random: Random) -> Columns:
+        stop = min((index + 1) * size, n)
+        return prepare(random, simulate_rows(simulator, seed, index * size, stop, device))
+
+    return Examples(block, -(-n // size), _held_out(simulator, prepare, seed))
+
+
+def stored_examples(
+    store: Store, simulator: Simulator, prepare: Prepare, epochs: int, seed: int
+) -> Examples:
+    """Only one block is in memory at a time."""
+    if store.holds != "custom":
+        return Examples(
+            lambda index, random: prepare(random, store.block(index % store.n_blocks)),
+            store.n_blocks * epochs,
+            _held_out(simulator, prepare, seed),
+        )
+    # Such a simulator may be slow, its blocks small and its noise fixed: nothing is simulated.
+    first = store.block(0)
+    fitting = _MOST_BLOCK_BYTES // sum(values.nbytes for values in first.values())
+    size = max(min(_LEAST_BLOCK // n_rows(first), fitting), 1)
+    groups = [range(store.n_blocks)[i : i + size] for i in range(0, store.n_blocks, size)]
+    first = concatenate(map(store.block, groups[0]))
+    kept = min(round(_HELD_OUT_SHARE * store.n_rows), n_rows(first) // 2, 4 * _LEAST_HELD_OUT)
+
+    def block(index: int, random: Random) -> Columns:
+        group = groups[index % len(groups)]
+        rows = slice(kept if group is groups[0] else 0, None)
+        return prepare(random, take(concatenate(map(store.block, group)), rows))
+
+    held_out = prepare(Random(seed, "held out"), take(first, slice(kept)))
+    return Examples(block, len(groups) * epochs, held_out, repeat=epochs > 1)
+
+
+def _held_out(simulator: Simulator, prepare: Prepare, seed: int) -> Columns:
+    random = Random(seed, "held out")
+    n = max(_HELD_OUT_BATCHES * simulator.batch_size, _LEAST_HELD_OUT)
+    return prepare(random, simulate_rows(simulator, random.integer(), 0, n))

@@ -1,0 +1,1 @@
+"""What was observed: pixels, PSFs and noise."""

@@ -1,0 +1,59 @@
+"""Measured time delays, tied to the images of a model.
+
+Delays are the model's Fermat potentials times one distance. Their ratios constrain the model, and
+each draw of the model then gives that distance with a Gaussian error.
+"""
+
+from dataclasses import dataclass
+
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from sbi_lens.imaging.data.cutout import LABELS, Cutout, Unfit
+from sbi_lens.physics.distances import DAYS
+from sbi_lens.runtime.columns import Columns
+
+_FARTHEST = 0.25  # of the lens's size: how rough a given position may be
+
+
+def match_labels(cutout: Cutout, images: Tensor) -> dict[int, int]:
+    """The model's image for each label that has a position."""
+    labels = cutout.positions.isfinite().nonzero()[:, 0].tolist()
+    apart = (cutout.positions[labels, None] - images).abs()
+    pairs = zip(*linear_sum_assignment(apart.square().cpu().numpy()), strict=True)
+    limit = _FARTHEST * (images[:, None] - images).abs().max() / 2
+    matched = {labels[i]: int(image) for i, image in pairs if apart[i, image] < limit}
+    if missing := [LABELS[label].upper() for label in labels if label not in matched]:
+        raise Unfit(f"positions disagree: no quasar image was found near {', '.join(missing)}")
+    return matched
+
+
+@dataclass(frozen=True)
+class Delays:
+    first: int  # the model's index of image A
+    others: list[int]
+    values: Tensor
+    errors: Tensor
+
+    @classmethod
+    def tie(cls, cutout: Cutout, images: Tensor) -> "Delays | None":
+        image_of = match_labels(cutout, images)
+        timed = [label for label in image_of if cutout.delays[label].isfinite()]
+        if not timed or 0 not in image_of:
+            return None
+        others = [image_of[label] for label in timed]
+        return cls(image_of[0], others, cutout.delays[timed], cutout.delay_errors[timed])
+
+    def distance(self, fermat: Tensor) -> Columns:
+        """The time-delay distance in Mpc for no kappa_ext, and the delays' error in it."""
+        per_mpc = self._per_mpc(fermat)
+        precision = per_mpc.square().sum(1)
+        best = per_mpc @ (self.values / self.errors) / precision
+        return {"ddt_model": best, "ddt_model_err": precision.rsqrt()}
+
+    def residuals(self, fermat: Tensor) -> Tensor:
+        best = self.distance(fermat)["ddt_model"]
+        return best[:, None] * self._per_mpc(fermat) - self.values / self.errors
+
+    def _per_mpc(self, fermat: Tensor) -> Tensor:
+        return DAYS * (fermat[:, self.others] - fermat[:, self.first, None]) / self.errors

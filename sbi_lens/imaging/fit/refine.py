@@ -1,0 +1,158 @@
+"""From starting scenes to the best model of the pixels."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
+from sbi_lens.imaging.fit.pixel_noise import PixelNoise
+from sbi_lens.imaging.fit.settings import Tolerances
+from sbi_lens.imaging.fit.starts import with_amplitudes, with_source_images
+from sbi_lens.imaging.fit.target import PixelTarget, missing_images, model_image
+from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.least_squares import Mode
+from sbi_lens.physics.lens_equation import MAX_IMAGES
+from sbi_lens.runtime.columns import Columns
+
+_MOST_TRIES, _MOST_TENSION = 5, 30.0
+_VANISHED = 1.5  # magnitudes
+# The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
+_FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
+_ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
+_CHANCE = 4.5  # sigma
+_RING = 1.6  # Einstein radii
+
+
+@dataclass(frozen=True)
+class Model:
+    target: PixelTarget
+    mode: Mode
+
+    @cached_property
+    def scene(self) -> Columns:
+        return within_limits(self.target.coordinates.scenes(self.mode.point[None])[0])
+
+    @property
+    def pulls(self) -> Tensor:
+        """Data minus model, in sigma."""
+        shape = self.target.cutout.image.shape
+        return -self.mode.residuals[: shape.numel()].reshape(shape)
+
+    def misfit(self, allowed: float) -> float | None:
+        """The chi2 per pixel, overall or on the ring, if it is above `allowed` beyond chance."""
+        cutout, scene = self.target.cutout, self.scene
+        near = (cutout.grid - point(scene, "center")).abs() < _RING * scene["theta_e"]
+        for pixels in (cutout.good, cutout.good & near):
+            chi2, n = float(self.pulls[pixels].square().mean()), max(int(pixels.sum()), 1)
+            if not chi2 <= max(allowed, 1 + _CHANCE * math.sqrt(2 / n)):
+                return chi2
+        return None
+
+    @property
+    def tension(self) -> float:
+        """The chi2 of all but the pixels, beyond one for each term."""
+        rest = self.mode.residuals[self.target.cutout.image.numel() :]
+        return float(rest.square().sum()) - len(rest)
+
+    @property
+    def strained(self) -> bool:
+        return not self.tension < _MOST_TENSION
+
+    @property
+    def vanished(self) -> Tensor:
+        """Which images have come out far fainter than the lens makes them."""
+        gain = quasar_rays(self.scene).magnification[0].abs()
+        unlensed = self.scene["image_mag"][0] + 2.5 * gain.log10()
+        return unlensed > unlensed.min() + _VANISHED
+
+
+def best_model(
+    cutout: Cutout, starts: list[Columns], prior: ScenePrior, tolerances: Tolerances
+) -> Model:
+    """Tries starts until one fits. A model with images too many or too few is tried again."""
+    tried, fitting, queue = list[Model](), list[Model](), list(starts)
+    while queue and len(tried) < _MOST_TRIES:
+        start = queue.pop(0)
+        model = _descend(cutout, start, prior, tolerances)
+        tried.append(model)
+        extra = missing_images(cutout, model.scene)[0]
+        extra = extra[extra.isfinite()]
+        if model.misfit(allowed_chi2(cutout, tolerances)) is None and not model.strained:
+            if not len(extra):
+                return model
+            fitting.append(model)  # near a caustic, most of its posterior may still be allowed
+        elif fitting:
+            break
+        own = point(model.scene, "image")[0]
+        images = own[~model.vanished] if model.vanished.any() else torch.cat([own, extra])
+        fresh = any(start is other for other in starts)  # or retries could crowd the others out
+        if fresh and 2 <= len(images) <= MAX_IMAGES and len(images) != len(own):
+            queue.insert(0, model.scene | as_columns("image", images[None]))
+    return min(fitting or tried, key=_badness)
+
+
+def best_arcs(
+    cutout: Cutout, starts: Iterable[Columns], prior: ScenePrior, tolerances: Tolerances
+) -> Model:
+    """Without a quasar: tries starts until one fits, and has a source with several images."""
+    tried = []
+    for start in starts:
+        tried.append(model := _descend(cutout, with_source_images(start), prior, tolerances))
+        fits = model.misfit(allowed_chi2(cutout, tolerances)) is None and not model.strained
+        if fits and model.scene["image_x"].shape[1] > 1:
+            return model
+    return min(tried, key=_badness)
+
+
+def allowed_chi2(cutout: Cutout, tolerances: Tolerances) -> float:
+    """A simulator's own images must fit to the noise."""
+    return 1.0 if cutout.exact_psf else tolerances.max_chi2
+
+
+def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tolerances) -> Model:
+    coordinates = Coordinates(prior, point(start, "image")[0], PixelTarget.COLUMNS)
+    noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
+    start_point = coordinates.point_of(with_amplitudes(cutout, start, noise))
+    # A double's outer image is its minimum, even if the start has it beyond a critical curve.
+    radii = (point(start, "image")[0] - point(start, "center")).abs()
+    parities = (radii - radii.flip(0)).sign() if len(radii) == 2 else None
+    astrometry = max(_FIRST_ASTROMETRY, tolerances.astrometry)
+    loose = PixelTarget(cutout, coordinates, astrometry, None, PixelNoise(noise), parities)
+    rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
+    return _polish(rough, tolerances) if prior.quasar else _polish_arcs(rough, tolerances)
+
+
+def _polish(rough: Model, tolerances: Tolerances) -> Model:
+    cutout, final = rough.target.cutout, PixelNoise(rough.target.cutout.noise)
+    if not cutout.exact_psf:
+        final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
+    target = PixelTarget(cutout, rough.target.coordinates, tolerances.astrometry, None, final)
+    return Model(target, target.mode_from(rough.mode.point, rough.mode.axes))
+
+
+def _polish_arcs(model: Model, tolerances: Tolerances) -> Model:
+    """The source's cusp is rendered finely only near the anchors, so they follow its images."""
+    for _ in range(_ANCHORINGS):
+        scene = with_source_images(model.scene)
+        images, prior = point(scene, "image")[0], model.target.coordinates.prior
+        coordinates = Coordinates(prior, images, PixelTarget.COLUMNS)
+        moved = replace(model.mode, point=coordinates.point_of(scene))
+        model = _polish(Model(replace(model.target, coordinates=coordinates), moved), tolerances)
+        found = point(with_source_images(model.scene), "image")[0]
+        if found.shape == images.shape and (found - images).abs().max() < _ANCHORED:
+            break
+    return model
+
+
+def _badness(model: Model) -> float:
+    """Models differ in the PSF's share of the noise, so they are compared under one noise."""
+    cutout = model.target.cutout
+    noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
+    pulls = (model_image(cutout, model.scene)[0] - cutout.image) / noise
+    return float(pulls.square().sum().nan_to_num(math.inf)) + model.tension

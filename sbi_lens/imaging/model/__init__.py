@@ -1,0 +1,1 @@
+"""What a lens is made of, and how it is rendered."""

@@ -1,0 +1,1 @@
+"""Priors, optimisation, sampling and calibration. Nothing here knows of lensing."""

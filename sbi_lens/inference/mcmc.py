@@ -1,0 +1,98 @@
+"""emcee with proposals shaped like the posterior, run until it has converged."""
+
+from collections.abc import Sequence
+
+import emcee
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+from sbi_lens.inference.laplace import Gaussian, LogLikelihood, log_posterior
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.priors import Prior
+from sbi_lens.inference.proposal import Proposal
+from sbi_lens.inference.sampling_settings import Sampling
+from sbi_lens.runtime.progress import progress_bar
+from sbi_lens.runtime.random import Random
+
+MAX_R_HAT = 1.05
+# A percentile on a long plateau is noisy, so it must also be known to this / sqrt(draws) sigma.
+_PERCENTILE_ERROR = 2.0
+_WALKERS = 32
+_FIRST_STEPS = 25
+_WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
+
+
+# The proposal's matrices are small, and idle BLAS threads would spin on the likelihood's cores.
+@threadpool_limits.wrap(limits=1, user_api="blas")
+def sample(
+    likelihood: LogLikelihood,
+    prior: Prior,
+    start: Gaussian,
+    settings: Sampling,
+    random: Random,
+    tails: Sequence[Gaussian] = (),
+) -> Posterior:
+    """Sample in rounds of growing length, fitting the proposal to the chain after each.
+
+    Most steps are independent proposals, which need a few calls for each effective draw. The rest
+    are differential-evolution steps, which free walkers from places that the proposal misses.
+    `tails` are far parts of the posterior that proposals must keep visiting.
+    """
+    size = len(start.mean)
+    proposal = Proposal(start, tails)
+
+    def density(points: np.ndarray) -> np.ndarray:
+        values = log_posterior(likelihood, prior, points)
+        proposal.remember(points, values)
+        return values
+
+    moves = [
+        (emcee.moves.MHMove(proposal), 0.9),
+        (emcee.moves.DEMove(live_dangerously=True), 0.1),
+    ]
+    sampler = emcee.EnsembleSampler(_WALKERS, size, density, moves=moves, vectorize=True)
+
+    generator = np.random.RandomState(random.integer())
+    candidates = proposal.draw(4 * _WALKERS, generator)
+    values = density(candidates)
+    weights = values - proposal.log_density(candidates)
+    chosen = np.argsort(weights + generator.gumbel(size=len(weights)))[-_WALKERS:]
+    state = emcee.State(candidates[chosen], values[chosen], random_state=generator.get_state())
+
+    max_steps, steps = settings.max_calls // _WALKERS, _FIRST_STEPS
+    with progress_bar("Sampling", settings.effective_draws) as show:
+        while True:
+            state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
+            chains = [
+                sampler.get_chain(discard=int(s * sampler.iteration)) for s in _WARM_UP_SHARES
+            ]
+            posterior = max((_named(chain, prior) for chain in chains), key=_least_ess)
+            ess, r_hat = _least_ess(posterior), max(s["r_hat"] for s in posterior.summary.values())
+            error = max(map(posterior.percentile_error, posterior.draws))
+            worth = min(ess, (_PERCENTILE_ERROR / error) ** 2) if error else ess
+            show(worth)
+            converged = worth >= settings.effective_draws and r_hat <= MAX_R_HAT
+            if converged or sampler.iteration >= max_steps:
+                break
+            proposal.fit(chains[0].reshape(-1, size), random)
+            growth = np.clip(settings.effective_draws / worth - 0.95, 0.1, 0.6)
+            steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
+    diagnostics = {
+        "converged": converged,
+        "min_ess": ess,
+        "max_r_hat": r_hat,
+        "percentile_error": error,
+        "likelihood_calls": (sampler.iteration + 4) * _WALKERS,
+        "acceptance": float(sampler.acceptance_fraction.mean()),
+    }
+    return Posterior(posterior.draws, diagnostics)
+
+
+def _named(chain: np.ndarray, prior: Prior) -> Posterior:
+    columns = prior.from_normal(torch.from_numpy(chain).transpose(0, 1))
+    return Posterior({name: columns[name].numpy() for name in prior.free})
+
+
+def _least_ess(posterior: Posterior) -> float:
+    return min(values["ess"] for values in posterior.summary.values())

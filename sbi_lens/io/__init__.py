@@ -1,0 +1,1 @@
+"""Tables and FITS files in; results and exports out."""

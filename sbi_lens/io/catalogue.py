@@ -1,0 +1,153 @@
+"""A population catalogue, in our names and units, with every row checked."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from sbi_lens.errors import InputError
+from sbi_lens.io.schema import (
+    MAX_LENSES,
+    REDSHIFTS,
+    Problem,
+    Schema,
+    names_a_store,
+    stated_unit,
+)
+from sbi_lens.io.tables import (
+    RawTable,
+    TableLike,
+    check_rows,
+)
+from sbi_lens.physics.distances import lensing_scales
+from sbi_lens.population.model import Model
+from sbi_lens.runtime.columns import Columns
+
+# The values that a column may take, and what it means.
+_LIMITS = {
+    **REDSHIFTS,
+    "theta_1": (0.01, 100, "the outer image's distance from the centre, in arcsec"),
+    "theta_2": (-100, 100, "the inner image's distance from the centre, in arcsec"),
+    "theta_e": (0.01, 100, "the Einstein radius, in arcsec"),
+    "radial_mag_ratio": (-2, 10, "the ratio of radial magnifications, or empty if unknown"),
+    "radial_mag_ratio_err": (0.001, 10, "a positive 1-sigma error"),
+    "log_mstar": (7, 14, "log10 of the stellar mass in solar masses"),
+    "log_mstar_err": (0.001, 2, "a positive 1-sigma error, in dex"),
+    "r_eff": (0.005, 300, "the half-light radius, in arcsec"),
+}
+_REQUIRED = ("z_lens", "z_source", "log_mstar", "log_mstar_err", "r_eff")
+_ANGLES = ("theta_1", "theta_2", "theta_e", "r_eff")
+
+
+def _needed(found: Collection[str]) -> dict[str, str]:
+    has_images = "theta_1" in found or "theta_2" in found
+    lensing = ("theta_1", "theta_2") if has_images else ()
+    ratio = ("radial_mag_ratio_err",) if "radial_mag_ratio" in found else ()
+    needed = {name: name for name in (*_REQUIRED, *lensing, *ratio)}
+    return needed if has_images else needed | {"theta_e": "theta_e, nor theta_1 and theta_2"}
+
+
+SCHEMA = Schema(_LIMITS, (), _needed, ("theta_1", "theta_2", "radial_mag_ratio"))
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    origin: str
+    table: pd.DataFrame  # `name`, and those other columns that were given
+    warnings: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return self.table["name"].tolist()
+
+    def columns(self, device: torch.device) -> Columns:
+        numeric = self.table.drop(columns="name")
+        return {
+            name: torch.tensor(values.to_numpy(), device=device) for name, values in numeric.items()
+        }
+
+
+def read_catalogue(
+    source: TableLike, columns: Mapping[str, str] | None = None, model: Model | None = None
+) -> Catalogue:
+    """A table or a store. `columns` maps our names to the file's; `model` converts from kpc."""
+    renames = SCHEMA.renames(columns)
+    if names_a_store(source):
+        # Its values are the simulator's own, and its failed rows get a status in the fit.
+        read = SCHEMA.parse(_read_store(source), renames)
+    else:
+        read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
+        for name, (unit, place) in read.units.items():
+            read.values[name] = _convert(read.values, name, unit, model or Model(), place)
+        read.check(_find_problems(read.values))
+    return Catalogue(read.raw.origin, read.table, read.warnings)
+
+
+def _read_store(path: TableLike) -> RawTable:
+    from sbi_lens.runtime.store import Store
+
+    store = Store.open(path).expect("catalogues")
+    check_rows(store.n_rows, MAX_LENSES, path)
+    cells = pd.DataFrame(
+        {name: values.numpy() for name, values in store.read().items() if name in _LIMITS}
+    )
+    mixed = "This is a training store: every lens in it comes from another population."
+    return RawTable(
+        str(path),
+        cells,
+        warnings=[mixed] * (store.attributes["simulator"]["purpose"] == "training"),
+    )
+
+
+def _convert(
+    values: dict[str, np.ndarray], name: str, stated: Any, model: Model, place: str
+) -> np.ndarray:
+    """A column in our units."""
+    from astropy import units
+
+    column = values[name]
+    unit = stated_unit(stated)
+    if name == "log_mstar" and unit.is_equivalent(units.Msun):
+        # Logarithms are often labelled with the unit of the mass itself.
+        if unit == units.Msun and np.nanmedian(column) < 1000:
+            return column
+        with np.errstate(all="ignore"):
+            return np.log10(unit.to(units.Msun, column))
+    if name not in _ANGLES:
+        return column
+    if unit.is_equivalent(units.arcsec):
+        return unit.to(units.arcsec, column)
+    if not unit.is_equivalent(units.kpc):
+        raise InputError(f"{place}: the unit {stated} is neither an angle nor a length.")
+    redshifts = torch.from_numpy(values["z_lens"]), torch.from_numpy(values["z_source"])
+    return (
+        unit.to(units.kpc, column) / lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
+    )
+
+
+def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
+    absent = np.full_like(values["z_lens"], np.nan)
+    outer, inner, ring, ratio = (
+        values.get(k, absent) for k in ("theta_1", "theta_2", "theta_e", "radial_mag_ratio")
+    )
+    no_lensing = np.isnan(outer) & np.isnan(inner) & np.isnan(ring)
+    required = dict.fromkeys(_REQUIRED, np.True_) | {
+        "theta_1": ~np.isnan(inner) | no_lensing,
+        "theta_2": ~np.isnan(outer),
+        "theta_e": no_lensing & ("theta_1" not in values),
+        "radial_mag_ratio_err": ~np.isnan(ratio),
+    }
+    yield from SCHEMA.problems(values, required)
+    yield (
+        np.abs(inner) > np.abs(outer),
+        "theta_2",
+        "at {} the inner image is outside the outer one. Are they swapped?",
+    )
+    yield (
+        inner == 0,
+        "theta_2",
+        "an image cannot lie at the centre. Leave both empty and give theta_e",
+    )

@@ -1,0 +1,1 @@
+"""sbi's densities, their embeddings, the streaming trainer and estimator files."""

@@ -1,0 +1,1 @@
+"""Mass profiles, and how they bend light."""

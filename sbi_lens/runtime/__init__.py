@@ -1,0 +1,1 @@
+"""Stores, blocks, clusters, locks and files, and the columns, devices and seeds that they carry."""

@@ -1,0 +1,61 @@
+"""Maps work over numbered blocks, with receipts, so that a stopped run resumes."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+from sbi_lens.runtime.cluster_settings import Workers
+from sbi_lens.runtime.files import Place, read_json, write_json
+from sbi_lens.runtime.progress import progress_bar
+
+Receipt = dict[str, Any]
+Block = TypeVar("Block")
+Folder = TypeVar("Folder", bound=Place)
+
+
+def receipt_path(folder: Folder, block: int) -> Folder:
+    return folder / f"{block}.json"  # type: ignore[return-value]
+
+
+def finished_blocks(folder: Place) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.json") if path.stem.isdigit())
+
+
+def map_blocks(
+    work: Callable[[Block], Receipt],
+    blocks: Sequence[Block],
+    receipts: Place,
+    workers: Workers,
+    description: str,
+) -> list[Receipt]:
+    """Run `work` for every block that has no receipt yet, and return all receipts.
+
+    A receipt is written only after its work has ended, so work must be safe to repeat, even while
+    a worker that was given up for dead is still at it.
+    """
+    found = {}
+    for block in (block for block in finished_blocks(receipts) if block < len(blocks)):
+        with suppress(ValueError):  # a crash of the machine can leave one empty
+            found[block] = read_json(receipt_path(receipts, block))
+    todo = {i: block for i, block in enumerate(blocks) if i not in found}
+    with (
+        progress_bar(description, len(blocks)) as show,
+        closing(_results(work, todo, workers)) as results,
+    ):
+        show(len(found))
+        for block, receipt in results:
+            write_json(receipt_path(receipts, block), receipt)
+            found[block] = receipt
+            show(len(found))
+    return [found[block] for block in range(len(blocks))]
+
+
+def _results(
+    work: Callable[[Block], Receipt], blocks: dict[int, Block], workers: Workers
+) -> Generator[tuple[int, Receipt], None, None]:
+    if blocks and workers.count != 0:
+        from sbi_lens.runtime.dispatch import dispatch
+
+        yield from dispatch(work, blocks, workers)
+    else:
+        yield from ((number, work(block)) for number, block in blocks.items())

@@ -1,1 +1,0 @@
-"""Reads and checks users' tables and FITS files."""

@@ -1,1 +1,0 @@
-"""Configs and cluster files."""

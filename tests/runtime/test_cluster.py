@@ -1,0 +1,184 @@
+import os
+import random
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from distributed import Client
+from kills import disturbed_run
+
+import sbi_lens
+from sbi_lens.errors import InputError
+from sbi_lens.runtime.blocks import finished_blocks, map_blocks
+from sbi_lens.runtime.cluster import own_cluster
+from sbi_lens.runtime.simulator import simulate_rows
+from sbi_lens.runtime.store import Store
+from sbi_lens.workflows.clusters import choose_workers
+
+SETTINGS = Path(__file__).parents[2] / "cluster"
+slurm = pytest.mark.skipif(
+    not os.environ.get("SBI_LENS_TEST_SLURM"),
+    reason="SBI_LENS_TEST_SLURM is not set: see .ci/slurm",
+)
+
+
+def assert_same(store, simulator):
+    expected = simulate_rows(simulator, 0, 0, store.n_rows)
+    torch.testing.assert_close(store.read(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_workers_write_what_a_serial_run_does_from_a_script_with_no_main_guard(tmp_path, paper):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sbi_lens\nsbi_lens.simulate('sonnenfeld2021', 100_001, out='s', workers=3)\n"
+    )
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=200)
+    store = Store.open(tmp_path / "s")
+    assert_same(store, paper.simulator("survey"))
+    rows = torch.stack([store.read()[name] for name in ("log_mstar", "theta_1", "r_eff")], 1)
+    assert len(np.unique(rows, axis=0)) == 100_001
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["s", "script.py"]
+
+
+def test_killing_workers_and_the_driver_changes_no_bit(tmp_path, paper):
+    """benchmarks/kills.py does it twenty times."""
+    killed = disturbed_run("sonnenfeld2021", 1_000_001, tmp_path / "s", 3, random.Random(1))
+    assert sorted(set(killed)) == ["driver", "worker"]
+    assert_same(Store.open(tmp_path / "s"), paper.simulator("survey"))
+    assert not list((tmp_path / "s").rglob("*.partial"))
+
+
+@pytest.fixture(scope="module")
+def client():
+    with own_cluster(1) as client:
+        yield client
+
+
+def test_a_cluster_listens_on_loopback_wants_a_key_and_serves_no_page(client):
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    hosts = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}
+    assert hosts == {"127.0.0.1"}
+    scheduler = client.cluster.scheduler
+    anonymous = ssl.create_default_context()
+    anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
+    with (
+        pytest.raises((ssl.SSLError, ConnectionError)),
+        anonymous.wrap_socket(socket.create_connection(("127.0.0.1", scheduler.port), 30)) as link,
+    ):
+        link.recv(1)
+    with pytest.raises(HTTPError, match="404"):
+        build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{scheduler.http_server.port}/health")
+
+
+def test_an_existing_scheduler_is_used_and_left_running(client, tmp_path):
+    keys = client.security.get_tls_config_for_role("client")
+    lines = ['scheduler = "existing"', f'address = "{client.scheduler.address}"']
+    for name in ("ca_file", "cert", "key"):
+        (tmp_path / name).write_text(keys[name])
+        lines.append(f'{name} = "{name}"')
+    (tmp_path / "c.toml").write_text("\n".join(lines))
+    workers = choose_workers(None, tmp_path / "c.toml", "cpu")
+    receipts = map_blocks(
+        lambda n: {"pid": os.getpid(), "n": n}, range(20), tmp_path / "a", workers, ""
+    )
+    assert receipts == [{"pid": client.submit(os.getpid).result(), "n": n} for n in range(20)]
+    with pytest.raises(ZeroDivisionError):
+        map_blocks(lambda n: {"n": 1 / (n - 5)}, range(20), tmp_path / "b", workers, "")
+    assert 5 not in finished_blocks(tmp_path / "b")
+    assert isinstance(client, Client) and client.status == "running"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("slurm", ["#SBATCH --cpus-per-task=4", "#SBATCH --mem=8G", "#SBATCH -t 01:00:00"]),
+        ("slurm-gpu", ["#SBATCH --gres=gpu:1", "--lifetime 7080s"]),
+        ("pbs", ["#PBS -l select=1:ncpus=4:mem=8", "#PBS -l walltime=01:00:00"]),
+        ("sge", ["#$ -l h_rt=01:00:00", "#$ -l m_mem_free=2G"]),
+        ("lsf", ["#BSUB -W 1:00\n", "#BSUB -n 4"]),
+        ("htcondor", ["MY.DaskWorkerCores = 1", "Executable = /bin/sh"]),
+    ],
+)
+def test_each_schedulers_script(name, lines, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    script = sbi_lens.job_script(SETTINGS / f"{name}.toml")
+    for line in [*lines, "--tls-key", "--nthreads 1", "OMP_NUM_THREADS=1", "--no-dashboard"]:
+        assert line in script
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"walltime": "1h"}, "walltime"),
+        ({"job": 3}, "Did you mean jobs"),
+        ({"options": {"partition": "a"}}, "partition"),
+        ({"options": {"security": False}}, "cannot set security"),
+        ({"scheduler": "existing", "address": "tls://127.0.0.1:1"}, "ca_file and cert"),
+    ],
+)
+def test_a_wrong_cluster_file_is_explained(values, message):
+    with pytest.raises(InputError, match=message):
+        sbi_lens.job_script({"scheduler": "slurm"} | values)
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    return {"scheduler": "slurm", "jobs": 1, "host": "127.0.0.1", "folder": str(tmp_path / "jobs")}
+
+
+@slurm
+def test_slurm_replaces_jobs_that_expire_while_simulating(jobs, tmp_path):
+    def slowly(parameters, rng):
+        time.sleep(0.1)
+        return {"x": rng.normal(parameters["a"])}
+
+    config = sbi_lens.CustomConfig(
+        simulator={"function": slowly, "batch_size": 2}, prior={"a": {"uniform": (0, 1)}}
+    )
+    jobs |= {"walltime": "00:00:20", "cores": 2}
+    store = sbi_lens.simulate(config, 400, out=tmp_path / "s", cluster=jobs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "sleep", lambda _: None)
+        assert_same(store, config.simulator("training"))
+    assert len(list(tmp_path.glob("jobs/*/*.err"))) > 1
+    assert not list(tmp_path.glob("jobs/*/keys"))
+
+
+@slurm
+def test_slurm_simulates_and_fits_images_as_one_process_does(jobs, tmp_path, park):
+    store = sbi_lens.simulate(park, 16, out=tmp_path / "s", cluster=jobs)
+    assert_same(store, park.simulator("survey"))
+    # The first job is ended by Slurm, with no warning, once it has fitted two lenses.
+    second, once = tmp_path / "there/lenses/1.json", tmp_path / "once"
+    ending = f"until [ -e {second} ]; do sleep 0.1; done; scancel -f -s KILL $SLURM_JOB_ID"
+    jobs["prologue"] = [f"if mkdir {once}; then ({ending}) & fi"]
+    there = sbi_lens.fit_images(store.path, out=tmp_path / "there", config=park, cluster=jobs)
+    here = sbi_lens.fit_images(store.path, out=tmp_path / "here", config=park, workers=0)
+    assert there.lenses.equals(here.lenses)
+    assert len(list(tmp_path.glob("jobs/*/*.err"))) == 1 + 2
+
+
+@slurm
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"python": "/no/such/python"}, "no worker arrives. Read their logs in .*jobs"),
+        ({"options": {"queue": "none"}}, "sbatch did not take the job(.|\n)*invalid partition"),
+        ({"options": {"job_extra_directives": ["--hold"]}, "wait_hours": 0.001}, "No worker has"),
+    ],
+)
+def test_slurm_says_why_no_worker_comes(jobs, tmp_path, quick, change, message):
+    with pytest.raises(InputError, match=message):
+        sbi_lens.simulate(quick, 10, out=tmp_path / "s", cluster=jobs | change)
+    held = subprocess.run(["squeue", "-h", "-t", "PD", "-o", "%r"], capture_output=True, text=True)
+    assert "Held" not in held.stdout
