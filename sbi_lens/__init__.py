@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sbi_lens.io.results import load_result
     from sbi_lens.workflows.calibrate import calibrate
     from sbi_lens.workflows.clusters import job_script
+    from sbi_lens.workflows.export import export
     from sbi_lens.workflows.fit_h0 import fit_h0
     from sbi_lens.workflows.fit_images import fit_images
     from sbi_lens.workflows.fit_population import fit_population
@@ -32,6 +33,7 @@ __all__ = [
     "ImageConfig",
     "InputError",
     "calibrate",
+    "export",
     "fit_h0",
     "fit_images",
     "fit_population",

@@ -253,6 +253,23 @@ def h0(
 
 
 @app.command()
+def export(
+    result: Annotated[Path, Argument(help="A folder written by fit images.")],
+    format: Annotated[
+        Literal["fits", "png"],
+        Option(help="fits: the lens's light, the arcs and the source. png: its picture."),
+    ],
+    out: Annotated[Path, Option(help="Folder to write a file for each lens into.")],
+    lens: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this lens. Repeatable.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write fitted lenses as files for other tools."""
+    print(sbi_lens.export(result, format=format, out=out, lenses=lens, overwrite=overwrite))
+
+
+@app.command()
 def unblind(folder: Annotated[Path, Argument(help="A result written with --blind.")]) -> None:
     """Show a blinded result's H0 and distances, for good."""
     print(sbi_lens.unblind(folder))

@@ -10,6 +10,7 @@ from safetensors.torch import load, save
 from sbi_lens.cosmography.blinding import is_blinded, seal, unseal
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.imaging.data.picture import BandPicture
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.blocks import finished_blocks, receipt_path
@@ -40,8 +41,21 @@ class LensFiles:
         write_tensors(self._path(row), "result", {}, arrays)
 
     def read(self, row: int, group: str) -> Columns:
-        """The lens's `draw` or `picture` arrays, without any that are sealed."""
+        """A group of the lens's arrays, such as `draw`, without any that are sealed."""
         return _group(read_tensors(self._path(row), "result")[1], group)
+
+    def pictures(self, row: int) -> list[BandPicture]:
+        """One for each band, from the leading one."""
+        arrays, bands = (
+            read_tensors(self._path(row), "result")[1],
+            self.receipt(row).get("bands", [{}]),
+        )
+        groups = [_group(arrays, picture_group(number)) for number in range(len(bands))]
+        return [
+            BandPicture({name: values.numpy() for name, values in group.items()}, band, bands[0])
+            for group, band in zip(groups, bands, strict=True)
+            if group
+        ]
 
     def rewrite(self) -> None:
         """After the folder has been blinded, or that has been lifted."""
@@ -58,6 +72,8 @@ class LensFiles:
             log_likelihood = table["log_likelihood"].double().numpy()
             distance = Distance(values["z_lens"], values["z_source"], log_likelihood)
         draws = {name: v for name, v in _group(arrays, "draw").items() if name in Evidence.USES}
+        if "prior" in receipt:
+            prior = ScenePrior(**dict(prior) | receipt["prior"])
         return Evidence(values, distance, {name: v.clone() for name, v in draws.items()}, prior)
 
     def rows(self) -> list[int]:
@@ -75,6 +91,10 @@ class LensFiles:
 
     def _path(self, row: int) -> Path:
         return self.folder / f"{row}.safetensors"
+
+
+def picture_group(band: int) -> str:
+    return f"picture{band or ''}"
 
 
 def _group(arrays: Columns, group: str) -> Columns:

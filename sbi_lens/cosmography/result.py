@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.errors import InputError
+from sbi_lens.imaging.data.picture import BandPicture
 from sbi_lens.inference.posterior import interval
 from sbi_lens.inference.results import FitResult
 
@@ -25,15 +27,27 @@ class LensResult(FitResult):
 
     def draws(self, lens: str | int) -> dict[str, np.ndarray]:
         """Equally weighted posterior draws of one lens, by its name or its row from 0."""
-        drawn = LensFiles(self.path).read(self._row(lens), "draw")
+        row = self.row_of(lens)
+        if not (drawn := LensFiles(self.path).read(row, "draw")):
+            raise InputError(f"Lens {lens} has no draws: {self.lenses['status'][row]}")
         return {name: values.numpy() for name, values in drawn.items()}
 
     def lenstronomy(self, lens: str | int) -> dict[str, Any]:
         """The best model of one lens, as lenstronomy's keyword arguments."""
-        receipt = LensFiles(self.path).receipt(self._row(lens))
-        if "lenstronomy" not in receipt:
+        files, row = LensFiles(self.path), self.row_of(lens)
+        if "lenstronomy" not in (receipt := files.receipt(row)):
             raise InputError(f"Lens {lens} has no model: {receipt['status']}")
-        return receipt["lenstronomy"]
+        model = receipt["lenstronomy"]
+        for part, keywords in (("lens", "kwargs_lens_light"), ("source", "kwargs_source")):
+            gaussians = pd.DataFrame({k: v.tolist() for k, v in files.read(row, part).items()})
+            model["kwargs_params"][keywords] += gaussians.to_dict("records")
+            model["kwargs_model"][f"{part}_light_model_list"] += ["GAUSSIAN_ELLIPSE"] * len(
+                gaussians
+            )
+        return model
+
+    def pictures(self, lens: str | int) -> list[BandPicture]:
+        return LensFiles(self.path).pictures(self.row_of(lens))
 
     @property
     def answers(self) -> list[str]:
@@ -81,7 +95,7 @@ class LensResult(FitResult):
         """A published distance rests on its authors' assumptions, not on ours."""
         return bool(self.lenses["theta_e"].notna().any())
 
-    def _row(self, lens: str | int) -> int:
+    def row_of(self, lens: str | int) -> int:
         rows = np.flatnonzero(
             (self.lenses["name"] if isinstance(lens, str) else self.lenses.index) == lens
         )

@@ -54,11 +54,11 @@ def sample_near(
         weights = torch.cat(log_weights)
         found, calls = _effective(weights), max(len(weights), 1)
         if found >= effective or not found or calls >= max_calls:
-            chosen = torch.cat(points)[_resample(weights, n, random)] if found else candidates[:n]
+            chosen = torch.cat(points)[resample(weights, n, random)] if found else candidates[:n]
             return Draws(space.to_points(chosen), found, calls, "importance")
         if len(points) > 1 and found < _LEAST_EFFICIENCY * calls:
             break
-    walkers = torch.cat(points)[_resample(0.7 * weights, _WALKERS, random)]
+    walkers = torch.cat(points)[resample(0.7 * weights, _WALKERS, random)]
     chain, found, more = _run_chain(space, proposal, walkers, effective, max_calls - calls, random)
     chosen = chain[torch.linspace(0, len(chain) - 1, n).long()]
     return Draws(space.to_points(chosen), found, calls + more, "mcmc")
@@ -208,7 +208,7 @@ def _effective(log_weights: Tensor) -> float:
     return 1 / float(log_weights.softmax(0).square().sum()) if log_weights.isfinite().any() else 0.0
 
 
-def _resample(log_weights: Tensor, n: int, random: Random) -> Tensor:
+def resample(log_weights: Tensor, n: int, random: Random) -> Tensor:
     shares = (torch.arange(n, device=log_weights.device) + random.uniform(1)) / n
     return torch.searchsorted(log_weights.softmax(0).cumsum(0), shares).clamp(
         max=len(log_weights) - 1

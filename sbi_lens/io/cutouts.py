@@ -1,46 +1,78 @@
-"""Opens the cutout that a row of an image catalogue or store stands for."""
+"""Opens the bands that a lens of an image catalogue or store stands for."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import affine_transform
+from scipy.ndimage import affine_transform, gaussian_filter
 
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.cutout import LABELS, Cutout
+from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.data.psf import Psf
+from sbi_lens.imaging.data.registration import Origin, Registration
 from sbi_lens.imaging.mocks.cutouts import mock_cutout
 from sbi_lens.imaging.mocks.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
-from sbi_lens.io.fits_files import Frame, read_frame, read_psf
+from sbi_lens.io import noise_maps
+from sbi_lens.io.fits_files import (
+    Plane,
+    Role,
+    in_band,
+    planes_of,
+    playing,
+    split_extension,
+    star_in,
+)
+from sbi_lens.io.frames import Frame
 from sbi_lens.io.image_catalogue import SOURCES
+from sbi_lens.io.masks import kept_by
 from sbi_lens.runtime.columns import Columns, take, to_device
 from sbi_lens.runtime.store import Store
 
+Row = Mapping[str, Any]
+
 _BORDER = 2  # pixels; drizzling and resampling spoil them
-_MASK_CENTRE, _CLEAR_MAJORITY = 1.5, 0.65  # arcsec, and a share of the pixels within it
 _SAME_SCALE = 0.01
-_SHALLOWEST = 21.5  # AB magnitude of the noise in a square arcsec; SDSS reaches about 25
-_MOST_SCATTER = 8.0  # of the pixels, over their stated noise
+_WELL_SAMPLED = 1.3  # pixels in a PSF's sigma, above which finer samples add nothing
 
 
-@dataclass(frozen=True)
-class Observation:
-    cutout: Cutout
-    to_sky: np.ndarray  # from a step in columns and rows to arcsec in the frame of the results
+def open_lens(lens: Row, device: torch.device) -> Observation:
+    if lens["store"]:
+        simulator, mock = _mock(lens["store"], lens["stamp"], lens["row"])
+        return Observation((mock_cutout(simulator, to_device(mock, device)),))
+    bands = [open_band(row, device) for row in lens["bands"]]
+    if len({band.origin.middle is None for band in bands}) > 1:
+        raise InputError(
+            "some of its bands have a WCS and some have none, so how they lie on each other is "
+            "unknown. Give all a WCS, or none."
+        )
+    guess = None if math.isnan(lens["theta_e_guess"]) else lens["theta_e_guess"]
+    return Observation(tuple(_registered(band, bands[0]) for band in bands), guess)
 
 
-def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
-    if row["store"]:
-        simulator, mock = _mock(row["store"], row["stamp"], row["row"])
-        cutout = mock_cutout(simulator, to_device(mock, device))
-        return Observation(cutout, cutout.pixel_scale * np.eye(2))
+def _registered(band: Cutout, first: Cutout) -> Cutout:
+    """To arcsec east and north of the first band's middle."""
+    origin, shift = band.origin, 0j
+    if origin.middle and first.origin.middle:
+        (ra, dec), (first_ra, first_dec) = origin.middle, first.origin.middle
+        east = ((ra - first_ra + 180) % 360 - 180) * math.cos(math.radians(dec))
+        shift = 3600 * complex(east, dec - first_dec)
+        if abs(shift) > band.pixel_scale * max(band.image.shape):
+            raise InputError(
+                f"by their WCS, its bands {first.origin.band} and {origin.band} lie "
+                f"{abs(shift):.0f} arcsec apart. Check that both show this lens."
+            )
+    return replace(band, registration=Registration(origin.turn, origin.mirrored, shift))
 
-    frame = read_frame(Path(row["image"]))
+
+def open_band(row: Row, device: torch.device) -> Cutout:
+    plane, others = _image_plane(row)
+    frame, band = plane.read(), plane.band or row["band"]
     scale = _stated(row, frame, "pixel_scale", frame.pixel_scale)
     if abs(scale / (frame.pixel_scale or scale) - 1) > _SAME_SCALE and frame.to_sky is not None:
         raise InputError(
@@ -49,31 +81,85 @@ def open_cutout(row: Mapping[str, Any], device: torch.device) -> Observation:
         )
     if not PIXEL_SCALES[0] <= scale <= PIXEL_SCALES[1]:
         raise InputError(f"{frame.path}: pixels of {scale:.3g} arcsec are outside {PIXEL_SCALES}.")
-    noise = _like(frame, row["noise"], ("ERR", "NOISE", "RMS", "SIGMA"))
-    good = np.isfinite(frame.pixels) & np.isfinite(noise) & (noise > 0)
-    if row["mask"]:
-        good &= _kept_by(_like(frame, row["mask"], ("MASK", "DQ")), scale, row["mask"])
+    noise_map = _like(frame, _required(row, "noise", band))
+    kind = row["noise_kind"] or noise_maps.kind_of(noise_map, frame)
+    sigma = noise_maps.sigma_of(noise_map, frame, kind)
+    good = np.isfinite(sigma)
+    if mask := _companion(row, "mask", band):
+        good &= kept_by(_like(frame, mask), scale, row["mask_marks"])
     good[:_BORDER] = good[-_BORDER:] = good[:, :_BORDER] = good[:, -_BORDER:] = False
 
     zero_point = _stated(row, frame, "zero_point", frame.zero_point(scale))
-    _check_units(frame, np.where(good, noise, np.nan), row["noise"], scale, zero_point)
+    noise_maps.check_units(frame, np.where(good, sigma, np.nan), noise_map, scale, zero_point)
+    # Single precision must hold the inverse square of the noise, in any physical unit.
+    usual = np.median(sigma[good]) if good.any() else 1.0
+    gain = 1.0 if 1e-4 < usual < 1e4 else 10 ** -round(math.log10(usual))
 
     def numbers(pattern: str) -> torch.Tensor:
         values = [row.get(pattern.format(label), math.nan) for label in LABELS]
         return torch.tensor(values, dtype=torch.float64, device=device)
 
-    cutout = Cutout(
-        torch.tensor(np.where(good, frame.pixels, 0), dtype=torch.float32, device=device),
-        torch.tensor(np.where(good, noise, np.inf), dtype=torch.float32, device=device),
-        _psf(read_psf(Path(row["psf"])), scale, row["psf_supersampling"]),
+    to_sky = scale * np.eye(2) if frame.to_sky is None else frame.to_sky
+    label = band or str(frame.header.get("FILTER", ""))
+    rows, columns = frame.pixels.shape
+    return Cutout(
+        torch.tensor(np.where(good, gain * frame.pixels, 0), dtype=torch.float32, device=device),
+        torch.tensor(np.where(good, gain * sigma, np.inf), dtype=torch.float32, device=device),
+        _psf(star_in(_required(row, "psf", band)), frame, scale, row["psf_supersampling"]),
         scale,
-        zero_point,
+        zero_point + 2.5 * math.log10(gain),
         torch.complex(numbers("x_{}"), numbers("y_{}")),
         numbers("dt_{}"),
         numbers("dt_{}_err"),
         quasar=SOURCES[row["source_type"]],
+        origin=Origin(to_sky.tolist(), (rows, columns), frame.middle, label, kind, others, gain),
     )
-    return Observation(cutout, scale * np.eye(2) if frame.to_sky is None else frame.to_sky)
+
+
+def _image_plane(row: Row) -> tuple[Plane, tuple[str, ...]]:
+    """The row's band or else the sharpest, and the file's other bands."""
+    path = Path(row["image"])
+    planes = playing(planes_of(path), "image", True)
+    bands = list(dict.fromkeys(plane.band for plane in planes))
+    band = row["band"] or (_sharpest(row, planes) if len(bands) > 1 else "")
+    plane = in_band(planes, band, path, "image")
+    return plane, tuple(other for other in bands if other != plane.band)
+
+
+def _sharpest(row: Row, planes: list[Plane]) -> str:
+    """By the bands' PSFs; or, where one is given for all, by how compact the middle looks."""
+    stars = [_required(row, "psf", plane.band) for plane in planes]
+    widths = []
+    for plane, star in zip(planes, stars, strict=True):
+        frame = plane.read()
+        if len(set(stars)) > 1:
+            psf, scale = star_in(star), frame.pixel_scale or 1.0
+            area = psf.pixels.sum() ** 2 / (psf.pixels**2).sum()
+            widths.append(math.sqrt(area) * scale / _sampling(psf, scale))
+        else:
+            light = np.nan_to_num(frame.pixels - np.nanmedian(frame.pixels))
+            widths.append(
+                gaussian_filter(light, 4).max() / max(gaussian_filter(light, 1).max(), 1e-30)
+            )
+    return planes[int(np.argmin(widths))].band
+
+
+def _companion(row: Row, role: Role, band: str) -> Plane | None:
+    """From its own column, or else from the image's file."""
+    path = Path(row[role] or split_extension(row["image"])[0])
+    planes = playing(planes_of(path), role, bool(row[role]))
+    if not row[role] and len({plane.band for plane in planes}) == 1:
+        planes = [plane for plane in planes if plane.band.casefold() in ("", band.casefold())]
+    return in_band(planes, band, path, role) if planes or row[role] else None
+
+
+def _required(row: Row, role: Role, band: str) -> Plane:
+    if plane := _companion(row, role, band):
+        return plane
+    file = split_extension(row["image"])[0]
+    raise InputError(
+        f"column {role}: the value is missing, and {file} holds none. Give a FITS file."
+    )
 
 
 _last_block: dict[tuple[str, int], tuple[ImageSimulator, slice, Columns]] = {}
@@ -96,7 +182,7 @@ def _mock(path: str, stamp: int, row: int) -> tuple[ImageSimulator, Columns]:
     return simulator, take(mocks, slice(row - rows.start, row - rows.start + 1))
 
 
-def _stated(row: Mapping[str, Any], frame: Frame, name: str, in_header: float | None) -> float:
+def _stated(row: Row, frame: Frame, name: str, in_header: float | None) -> float:
     if not math.isnan(row[name]):
         return row[name]
     if in_header is None:
@@ -104,63 +190,39 @@ def _stated(row: Mapping[str, Any], frame: Frame, name: str, in_header: float | 
     return in_header
 
 
-def _like(frame: Frame, file: str, usual: tuple[str, ...]) -> np.ndarray:
-    pixels = read_frame(Path(file), usual=usual).pixels
-    if pixels.shape != frame.pixels.shape:
+def _like(frame: Frame, plane: Plane) -> Frame:
+    other = plane.read()
+    if other.pixels.shape != frame.pixels.shape:
         raise InputError(
-            f"{file} has the shape {pixels.shape}, but its image has {frame.pixels.shape}."
+            f"{plane.path} has the shape {other.pixels.shape}, but its image has "
+            f"{frame.pixels.shape}."
         )
-    return pixels
+    return other
 
 
-def _check_units(
-    frame: Frame, noise: np.ndarray, noise_file: str, scale: float, zero_point: float
-) -> None:
-    """`noise` is NaN where a pixel is not used."""
-    # Second differences take out the light, and have six times the variance of a pixel.
-    pulls = abs(np.diff(frame.pixels, 2) / (math.sqrt(6) * noise[:, 1:-1]))
-    if not np.isfinite(pulls).any():
-        return
-    depth = zero_point - 2.5 * math.log10(np.nanquantile(noise, 0.2) / scale)
-    own_zero_point, seconds = frame.zero_point(scale), frame.seconds_summed or 1.0
-    per_second = own_zero_point and own_zero_point - 2.5 * math.log10(seconds)
-    if depth < _SHALLOWEST or (per_second and seconds > 2 and abs(zero_point - per_second) < 0.3):
-        raise InputError(
-            f"{frame.path} looks like counts, where its zero point is for counts per second: its "
-            f"noise is as bright as {depth:.1f} mag in a square arcsec. Divide the image and the "
-            f"noise by the exposure time; or check that {noise_file} is no weight map."
-        )
-    if (scatter := 1.48 * np.nanmedian(pulls)) > _MOST_SCATTER:
-        raise InputError(
-            f"the pixels of {frame.path} scatter {scatter:.3g} times as much as {noise_file} says. "
-            "Give the noise as 1 sigma, not as a variance, and in the image's unit."
-        )
+def _sampling(star: Frame, scale: float) -> float:
+    """A scale of its own outranks OVERSAMP, which counts in the detector's pixels."""
+    by_scale = scale / (star.pixel_scale or scale)
+    return by_scale if abs(by_scale - 1) > _SAME_SCALE else star.number("OVERSAMP") or by_scale
 
 
-def _kept_by(mask: np.ndarray, scale: float, file: str) -> np.ndarray:
-    """Some tools mark bad pixels and others good ones. The lens itself is mostly kept."""
-    y, x = (np.arange(n) - (n - 1) / 2 for n in mask.shape)
-    marked = np.nan_to_num(mask) != 0
-    share = marked[np.hypot(x, y[:, None]) * scale < _MASK_CENTRE].mean()
-    if max(share, 1 - share) < _CLEAR_MAJORITY:
-        raise InputError(
-            f"{file} marks {share:.0%} of the centre, so it is unclear whether it marks good or "
-            "bad pixels. Set the bad ones to NaN in the image instead."
-        )
-    return (marked == (share > 0.5)) & np.isfinite(mask)
-
-
-def _psf(frame: Frame, scale: float, supersampling: float) -> Psf:
-    """On a grid that divides the image's pixels evenly."""
+def _psf(star: Frame, image: Frame, scale: float, supersampling: float) -> Psf:
+    """On a grid that divides the image's pixels evenly, and lies along them."""
     if math.isnan(supersampling):
-        supersampling = scale / (frame.pixel_scale or scale)
+        supersampling = _sampling(star, scale)
     whole = max(math.ceil(supersampling * (1 - _SAME_SCALE)), 1)
     if not 0.5 <= supersampling <= MAX_SUPERSAMPLING * (1 + _SAME_SCALE):
         raise InputError(
-            f"{frame.path} has {supersampling:.3g} samples to a pixel, outside 0.5 to "
+            f"{star.path} has {supersampling:.3g} samples to a pixel, outside 0.5 to "
             f"{MAX_SUPERSAMPLING}. If its header is wrong, give column psf_supersampling."
         )
-    pixels, step = frame.pixels, supersampling / whole
-    if abs(step - 1) > _SAME_SCALE:
-        pixels = affine_transform(pixels, [step, step], 0, [int(n / step) for n in pixels.shape])
-    return Psf.from_pixels(pixels, whole)
+    pixels, step, turn = star.pixels, supersampling / whole, np.eye(2)
+    if star.to_sky is not None and image.to_sky is not None:
+        turn = np.linalg.solve(star.to_sky, image.to_sky)[::-1, ::-1]
+        turn /= math.sqrt(abs(np.linalg.det(turn)))
+    if abs(step * turn - np.eye(2)).max() > _SAME_SCALE:
+        shape = np.round(abs(turn.T) @ pixels.shape / step).astype(int)
+        offset = (np.array(pixels.shape) - 1) / 2 - step * turn @ (shape - 1) / 2
+        pixels = affine_transform(pixels, step * turn, offset, tuple(shape), mode="grid-constant")
+    psf = Psf.from_pixels(pixels, whole)
+    return psf.rebinned(1, min(whole, 1 if psf.core_sigma > _WELL_SAMPLED else 2))

@@ -1,11 +1,12 @@
-"""Reads cutouts, noise maps, masks and PSFs from FITS files."""
+"""Finds the image, the noise, the mask and the PSF of each band in a FITS file."""
 
-import math
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from astropy.io import fits
@@ -13,74 +14,47 @@ from astropy.utils.exceptions import AstropyWarning
 
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.mocks.instrument import MAX_PIXELS, MAX_PSF_SAMPLES
-from sbi_lens.physics.distances import ARCSEC
+from sbi_lens.io.frames import Frame
 
-_SCALE_KEYS = ("PIXSCALE", "PIXSCAL1", "PIXELSCL")
-_ZERO_POINT_KEYS = ("ZP", "ZPT", "ZEROPT", "MAGZP", "MAGZPT", "MAGZERO", "PHOTZP", "ABZP")
-_JANSKYS = {"mjy/sr": 1e6, "njy": 1e-9, "ujy": 1e-6, "nanomaggy": 3.631e-6, "nanomaggies": 3.631e-6}
-_COUNTS = ("electrons", "electron", "counts", "count", "adu", "dn")
-_MOST_SKEW = 0.005
+Role = Literal["image", "noise", "mask", "psf"]
+
+SIGMAS = ("ERR", "ERROR", "RMS", "NOISE", "SIGMA")
+VARIANCES, WEIGHTS = ("VARIANCE", "VAR"), ("INVVAR", "IVAR", "IVM", "WHT", "WEIGHT")
+FLAGS = ("DQ", "FLAG", "FLAGS", "BPM")  # in these, only 0 is good
+# What archives call each, from the most preferred. STPSF's come after a plain PSF.
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "image": ("SCI", "IMAGE", "BGSUB", "FLUX", "DATA"),
+    "noise": (*SIGMAS, *VARIANCES, *WEIGHTS),
+    "mask": ("MASK", *FLAGS),
+    "psf": ("PSF", "OVERDIST", "OVERSAMP", "DET_DIST", "DET_SAMP"),
+}
+_KINDS = [name for names in _NAMES.values() for name in names]
+_MOST_LAYERS = 64
 
 
 @dataclass(frozen=True)
-class Frame:
+class Plane:
+    """One flat image in a file: an extension, or a layer of a cube."""
+
     path: Path
-    pixels: np.ndarray
-    header: fits.Header  # the extension's cards, and then the primary's
+    extension: int
+    layer: int | None
+    kind: str  # one of the names above, or empty
+    band: str  # empty where the file does not say
 
-    @cached_property
-    def to_sky(self) -> np.ndarray | None:
-        """From a step in columns and rows to arcsec east and north, at the middle of the frame."""
-        if "CTYPE1" not in self.header:
-            return None
-        from astropy.wcs import WCS  # half a second, which most mocks need not wait
-
-        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
-            # Distortion tables are in other extensions, and nothing beside the scale of a cutout.
-            cards = [
-                card
-                for card in self.header.cards
-                if not card.keyword.startswith(("CPDIS", "D2IM", "DP"))
-            ]
-            wcs = WCS(fits.Header(cards))
-        if not wcs.has_celestial:
-            return None
-        middle = (np.array(self.pixels.shape[::-1]) - 1) / 2
-        sky = wcs.celestial.pixel_to_world(*(middle + np.array([[0, 0], [1, 0], [0, 1]])).T).icrs
-        matrix = np.array([offset.arcsec for offset in sky[0].spherical_offsets_to(sky[1:])])
-        longest, shortest = np.linalg.svd(matrix, compute_uv=False)
-        if not longest < (1 + _MOST_SKEW) * shortest:
-            raise InputError(f"{self.path}: its pixels are not square on the sky. Resample it.")
-        return matrix
-
-    @property
-    def pixel_scale(self) -> float | None:
-        matrix = self.to_sky
-        return (
-            self._number(_SCALE_KEYS) if matrix is None else math.sqrt(abs(np.linalg.det(matrix)))
-        )
-
-    def zero_point(self, pixel_scale: float) -> float | None:
-        """The AB magnitude of a pixel value of 1, from whichever cards give it."""
-        unit = str(self.header.get("BUNIT", "")).strip()
-        if unit.casefold() in _JANSKYS:
-            area = (pixel_scale * ARCSEC) ** 2 if unit.endswith("sr") else 1.0
-            return 8.9 - 2.5 * math.log10(_JANSKYS[unit.casefold()] * area)
-        flam, wavelength = self._number(("PHOTFLAM",)), self._number(("PHOTPLAM",))
-        if flam and wavelength:  # HST's cards, which are for one second whatever the unit
-            flam /= self.seconds_summed or 1.0
-            return -2.5 * math.log10(flam) - 5 * math.log10(wavelength) - 2.408
-        return self._number(_ZERO_POINT_KEYS)
-
-    @property
-    def seconds_summed(self) -> float | None:
-        """The exposure, if the header says that the pixels are counts and not a rate."""
-        counted = str(self.header.get("BUNIT", "")).strip().casefold() in _COUNTS
-        return self._number(("EXPTIME",)) if counted else None
-
-    def _number(self, keys: tuple[str, ...]) -> float | None:
-        values: list[Any] = [self.header.get(key) for key in keys]
-        return next((float(v) for v in values if isinstance(v, int | float) and v > 0), None)
+    def read(self, limit: int = MAX_PIXELS) -> Frame:
+        with _opened(self.path) as hdus:
+            hdu = hdus[self.extension]
+            shape = [n for n in hdu.shape[self.layer is not None :] if n > 1]
+            if len(shape) != 2 or max(shape) > limit:
+                raise InputError(
+                    f"{self.path} has the shape {hdu.shape}. It must be a flat image, of at most "
+                    f"{limit} pixels a side."
+                )
+            header = hdu.header.copy()
+            header.extend(hdus[0].header, unique=True)
+            pixels = hdu.data if self.layer is None else hdu.data[self.layer]
+            return Frame(self.path, np.array(pixels, float).reshape(shape), header, self.kind)
 
 
 def split_extension(text: str) -> tuple[str, str | None]:
@@ -89,41 +63,85 @@ def split_extension(text: str) -> tuple[str, str | None]:
     return (name, extension[:-1]) if bracket and text.endswith("]") else (text, None)
 
 
-def read_frame(path: Path, limit: int = MAX_PIXELS, usual: tuple[str, ...] = ("SCI",)) -> Frame:
-    """The extension that the path names, or the file's only image, or one with a usual name."""
-    name, extension = split_extension(str(path))
+@contextmanager
+def _opened(path: Path) -> Iterator[fits.HDUList]:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=AstropyWarning),
-            fits.open(name) as hdus,
+            fits.open(split_extension(str(path))[0]) as hdus,
         ):
-            images = [hdu for hdu in hdus if hdu.is_image and len(hdu.shape) >= 2]
-            if extension:
-                images = [hdus[int(extension) if extension.isdigit() else extension]]
-            elif len(images) > 1:
-                images = [hdu for hdu in images if hdu.name in usual]
-            if len(images) != 1:
-                raise InputError(
-                    f"{path} does not hold one image alone. Name the extension, as in FILE.fits[1]."
-                )
-            shape = [n for n in images[0].shape if n > 1]
-            if len(shape) != 2 or max(shape) > limit:
-                raise InputError(
-                    f"{path} has the shape {images[0].shape}. It must be a flat image, of at most "
-                    f"{limit} pixels a side."
-                )
-            header = images[0].header.copy()
-            header.extend(hdus[0].header, unique=True)
-            return Frame(path, np.array(images[0].data, float).reshape(shape), header)
+            yield hdus
     except InputError:
         raise
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{path} cannot be read as a FITS image: {error}") from None
 
 
-def read_psf(path: Path) -> Frame:
-    frame = read_frame(path, MAX_PSF_SAMPLES, ("PSF",))
+def planes_of(path: Path) -> list[Plane]:
+    """Those of the extension that the path names, or else all."""
+    extension = split_extension(str(path))[1]
+    with _opened(path) as hdus:
+        numbers = [n for n, hdu in enumerate(hdus) if hdu.is_image and len(hdu.shape) >= 2]
+        if extension:
+            numbers = [int(extension) if extension.isdigit() else hdus.index_of(extension)]
+        return [plane for n in numbers for plane in _planes(path, n, hdus[n], hdus[0].header)]
+
+
+def _planes(path: Path, number: int, hdu: Any, primary: fits.Header) -> list[Plane]:
+    header = hdu.header
+    names = [hdu.name, *(str(header.get(key, "")).upper() for key in ("IMAGETYP", "IMTYPE"))]
+    ends = [
+        (name, kind) for name in names for kind in _KINDS if re.fullmatch(f"(.+_)?{kind}", name)
+    ]
+    name, kind = ends[0] if ends else ("", "")
+    band = name.removesuffix(kind).rstrip("_") or str(header.get("BAND", ""))
+    if len(hdu.shape) != 3 or not 1 < hdu.shape[0] <= _MOST_LAYERS:
+        return [Plane(path, number, None, kind, band)]
+    listed = str(header.get("BANDS", primary.get("BANDS", "")))
+    letters = listed.split(",") if "," in listed else list(listed)
+    letters = letters if len(letters) == hdu.shape[0] else list(map(str, range(hdu.shape[0])))
+    labels = [header.get(f"BAND{n}", primary.get(f"BAND{n}", own)) for n, own in enumerate(letters)]
+    return [Plane(path, number, n, kind, str(label).strip()) for n, label in enumerate(labels)]
+
+
+def playing(planes: list[Plane], role: Role, given_for_it: bool) -> list[Plane]:
+    """Those of the most preferred name for each band. In a file that was given for this role, an
+    extension that is alone or unnamed will do."""
+    named = sorted(
+        (p for p in planes if p.kind in _NAMES[role]), key=lambda p: _KINDS.index(p.kind)
+    )
+    best = {p.band: p.kind for p in reversed(named)}
+    if named or not given_for_it:
+        return [p for p in planes if best.get(p.band) == p.kind]
+    alone = len({p.extension for p in planes}) == 1
+    unnamed = [p for p in planes if alone or not p.kind]
+    # Beside a named noise map, the primary array is the image.
+    return unnamed if role == "image" or alone or all(p.band for p in unnamed) else []
+
+
+def in_band(planes: list[Plane], band: str, path: Path, role: Role) -> Plane:
+    """Y stands for NIR_Y, and a plane that names no band serves any."""
+    wanted = band.casefold()
+    same = [p for p in planes if p.band.casefold() == wanted]
+    same = same or [p for p in planes if p.band.casefold().endswith(f"_{wanted}")]
+    same = same or [p for p in planes if len(planes) == 1 or not p.band]
+    if len(same) == 1:
+        return same[0]
+    bands = ", ".join(dict.fromkeys(p.band for p in planes if p.band))
+    if bands and not same:
+        raise InputError(f"{path} has no {role} for band {band or 'unnamed'}. It has {bands}.")
+    raise InputError(
+        f"{path} does not hold one {role} alone. Name the extension, as in FILE.fits[1]."
+    )
+
+
+def star_in(plane: Plane) -> Frame:
+    frame = plane.read(MAX_PSF_SAMPLES)
     pixels = np.nan_to_num(frame.pixels, posinf=0.0, neginf=0.0)
     if pixels.sum() <= 0 or pixels.max() <= max(-pixels.min(), 2 * np.median(pixels)):
-        raise InputError(f"{path} holds no star. Give a sky-subtracted image of the PSF.")
-    return Frame(path, pixels, frame.header)
+        raise InputError(f"{plane.path} holds no star. Give a sky-subtracted image of the PSF.")
+    return Frame(plane.path, pixels, frame.header, frame.kind)
+
+
+def read_psf(path: Path) -> Frame:
+    return star_in(in_band(playing(planes_of(path), "psf", True), "", path, "psf"))

@@ -11,7 +11,15 @@ import pandas as pd
 from sbi_lens.errors import some_of
 from sbi_lens.imaging.data.cutout import LABELS
 from sbi_lens.imaging.mocks.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
-from sbi_lens.io.schema import MAX_LENSES, REDSHIFTS, Problem, Schema, names_a_store
+from sbi_lens.io.schema import (
+    MAX_LENSES,
+    REDSHIFTS,
+    Parsed,
+    Problem,
+    Schema,
+    names_a_store,
+    repeats,
+)
 from sbi_lens.io.tables import TableLike, check_rows
 
 FILES = ("image", "noise", "psf", "mask")
@@ -24,6 +32,12 @@ KINEMATICS = (
     "aperture_length",
 )
 SOURCES = {"quasar": True, "galaxy": False, "": None}
+_CHOICES = {
+    "source_type": ("quasar", "galaxy"),
+    "noise_kind": ("sigma", "variance", "weight"),
+    "mask_marks": ("good", "bad"),
+}
+MAX_BANDS = 16
 _POSITIONS = [f"{axis}_{label}" for label in LABELS for axis in "xy"]
 _DELAYS = [f"dt_{label}" for label in LABELS[1:]]
 _LIMITS = {
@@ -31,6 +45,7 @@ _LIMITS = {
     "pixel_scale": (*PIXEL_SCALES, "the side of a pixel, in arcsec"),
     "zero_point": (5, 50, "the AB magnitude of one count a second"),
     "psf_supersampling": (1, MAX_SUPERSAMPLING, "the PSF's samples along one side of a pixel"),
+    "theta_e_guess": (0.1, 4.5, "a rough Einstein radius, in arcsec"),
     **dict.fromkeys(_POSITIONS, (-60, 60, "arcsec from the cutout's centre")),
     **dict.fromkeys(_DELAYS, (-5000, 5000, "the arrival time minus that of image A, in days")),
     **{f"{name}_err": (1e-4, 1000, "a positive 1-sigma error, in days") for name in _DELAYS},
@@ -47,16 +62,19 @@ _LIMITS = {
     "aperture_width": (0.02, 60, "a slit's width, in arcsec"),
     "aperture_length": (0.02, 60, "the length of the slit that was summed, in arcsec"),
 }
-_UNITS = dict.fromkeys(("pixel_scale", *_POSITIONS, *KINEMATICS[2:]), "arcsec")
+_UNITS = dict.fromkeys(("pixel_scale", "theta_e_guess", *_POSITIONS, *KINEMATICS[2:]), "arcsec")
 _UNITS |= dict.fromkeys(KINEMATICS[:2], "km/s")
 _UNITS |= {name + end: "d" for name in _DELAYS for end in ("", "_err")}
+# Of the lens and not of one band, so that any of its rows may give them.
+_SHARED = [*REDSHIFTS, *KINEMATICS, "kappa_ext", "kappa_ext_err", "theta_e_guess", "source_type"]
 _DEFAULTS = {"kappa_ext": 0.0, "kappa_ext_err": 0.025}
 
 
 def _needed(found: Collection[str]) -> dict[str, str]:
     timed = [name for name in _DELAYS if name in found or f"{name}_err" in found]
     placed = {name[-1] for name in _POSITIONS if name in found}
-    names = [*FILES[:3], *(REDSHIFTS if timed else ()), *timed, *(f"{name}_err" for name in timed)]
+    names = ["image", *["name"] * ("band" in found)]
+    names += [*(REDSHIFTS if timed else ()), *timed, *(f"{name}_err" for name in timed)]
     if "sigma_v" in found:
         slit = "aperture_width" in found or "aperture_length" in found
         names += [*REDSHIFTS, *KINEMATICS[1:3], *(KINEMATICS[4:] if slit else KINEMATICS[3:4])]
@@ -65,9 +83,10 @@ def _needed(found: Collection[str]) -> dict[str, str]:
 
 SCHEMA = Schema(
     _LIMITS,
-    (*FILES, "source_type"),
+    (*FILES, "band", *_CHOICES),
     _needed,
-    ("mask", "kappa_ext", "sigma_v", *_DELAYS, *_POSITIONS),
+    ("noise", "psf", "mask", "band", "kappa_ext", "sigma_v", *_DELAYS, *_POSITIONS),
+    one_row_a_lens=False,
 )
 
 
@@ -80,19 +99,23 @@ class ImageCatalogue:
     store: str | None = None
     stamp: int = 0  # of what decides the store's rows
     true_h0: float | None = None
+    lens_of: np.ndarray | None = None  # for each row, its lens's number; None: its own
+    carried: pd.DataFrame | None = None  # the table's other columns, with a row for each lens
 
-    def rows(self) -> list[dict]:
-        """With every column, defaults filled in, and each file as a full path or empty."""
+    def lenses(self) -> list[dict]:
+        """With every column and its default. Each has its rows, with full paths, as `bands`."""
         table = self.table.reindex(columns=["name", *_LIMITS]).fillna(_DEFAULTS)
+        for name in SCHEMA.texts:
+            table[name] = self.table.get(name, "")
         for name in FILES:
-            given = self.table.get(name, [""] * len(table))
-            table[name] = [file and str((self.folder / file).absolute()) for file in given]
-        table["source_type"] = [
-            kind.casefold() for kind in self.table.get("source_type", [""] * len(table))
-        ]
-        return table.assign(row=range(len(table)), store=self.store, stamp=self.stamp).to_dict(
-            "records"
-        )
+            table[name] = [file and str((self.folder / file).absolute()) for file in table[name]]
+        numbers = range(len(table)) if self.lens_of is None else self.lens_of.tolist()
+        found: dict[int, dict] = {}
+        for number, row in zip(numbers, table.to_dict("records"), strict=True):
+            own = {name: row[name] for name in ("name", *_SHARED)}
+            place: dict = {"row": number, "store": self.store, "stamp": self.stamp, "bands": []}
+            found.setdefault(number, own | place)["bands"] += [row] * (not self.store)
+        return list(found.values())
 
 
 def read_image_catalogue(
@@ -103,8 +126,12 @@ def read_image_catalogue(
         return _read_store(source)
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(_UNITS)
-    read.check(_find_problems(read.values))
-    table, warnings = read.table, read.warnings
+    for name in (name for name in _CHOICES if name in read.values):
+        read.values[name] = np.array([cell.casefold() for cell in read.values[name]], object)
+    lens_of = _lens_numbers(read)
+    read.check([*_share_among_bands(read, lens_of), *_find_problems(read.values)])
+    table, first = read.table, np.unique(lens_of, return_index=True)[1]
+    warnings = read.warnings + repeats([read.names[row] for row in first])
     cells = table.reindex(columns=[*_POSITIONS, *_DELAYS]).notna()
     loose = sum(cells[name] & ~(cells["x_a"] & cells[f"x_{name[-1]}"]) for name in _DELAYS) > 0
     if np.any(loose):
@@ -112,7 +139,36 @@ def read_image_catalogue(
             "A delay needs the positions of its image and of image A, so some were not used for "
             f"{some_of(table['name'][loose].tolist())}."
         )
-    return ImageCatalogue(read.raw.origin, table, warnings, read.raw.folder)
+    carried = read.others.groupby(lens_of).first()
+    return ImageCatalogue(
+        read.raw.origin, table, warnings, read.raw.folder, lens_of=lens_of, carried=carried
+    )
+
+
+def _lens_numbers(read: Parsed) -> np.ndarray:
+    """Rows that share a name, and have a band, are one lens."""
+    bands, numbers = read.values.get("band", [""] * len(read.names)), dict[object, int]()
+    rows = enumerate(zip(read.names, bands, strict=True))
+    keys = [name.casefold() if band else row for row, (name, band) in rows]
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _share_among_bands(read: Parsed, lens_of: np.ndarray) -> Iterator[Problem]:
+    """Fills each lens's empty cells from its other rows, and finds those that disagree."""
+    if "band" not in read.values:
+        return
+    bands = pd.DataFrame({"lens": lens_of, "band": [b.casefold() for b in read.values["band"]]})
+    yield bands.duplicated().to_numpy(), "band", "this lens already has a band {!r}. Rename one"
+    many = bands.groupby("lens").cumcount().to_numpy() == MAX_BANDS
+    yield many, "band", f"this lens has more than {MAX_BANDS} bands, which is the limit"
+    for name in (name for name in _SHARED if name in read.values):
+        cells = pd.Series(read.values[name]).replace("", None)
+        first = cells.groupby(lens_of).transform("first")
+        differs = (cells.notna() & (cells != first)).to_numpy()
+        yield differs, name, "{} differs from another band of this lens. Give it once"
+        read.values[name] = (
+            first.fillna("").to_numpy(object) if name in _CHOICES else first.to_numpy()
+        )
 
 
 def _read_store(path: TableLike) -> ImageCatalogue:
@@ -134,8 +190,7 @@ def _read_store(path: TableLike) -> ImageCatalogue:
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
-    for name in FILES[:3]:
-        yield values[name] == "", name, "the value is missing. Give a FITS file"
+    yield values["image"] == "", "image", "the value is missing. Give a FITS file"
     given = {name: ~np.isnan(values[name]) for name in _LIMITS if name in values}
     required = {f"{name}_err": given[name] for name in _DELAYS if name in given}
     timed, absent = np.any(list(required.values()), axis=0), np.zeros(len(values["image"]), bool)
@@ -152,15 +207,12 @@ def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
         "aperture_radius",
         "this row also has a slit. Give one aperture",
     )
+    for name in (name for name in _CHOICES if name in values):
+        unknown = np.array([cell not in ("", *_CHOICES[name]) for cell in values[name]])
+        yield unknown, name, f"{{!r}} is neither {' nor '.join(_CHOICES[name])}"
     if "source_type" in values:
-        kinds = np.array([kind.casefold() for kind in values["source_type"]], object)
-        unknown = np.array([kind not in SOURCES for kind in kinds])
-        yield unknown, "source_type", "{!r} is neither quasar nor galaxy"
-        yield (
-            (kinds == "galaxy") & timed,
-            "source_type",
-            "a galaxy has no time delays. Write quasar",
-        )
+        galaxy = values["source_type"] == "galaxy"
+        yield galaxy & timed, "source_type", "a galaxy has no time delays. Write quasar"
     for x, y in zip(_POSITIONS[::2], _POSITIONS[1::2], strict=True):
         required |= {x: given[y], y: given[x]} if x in given else {}
     yield from SCHEMA.problems(values, required)

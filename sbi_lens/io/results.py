@@ -1,6 +1,7 @@
 """A result folder on disk."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -46,15 +47,28 @@ def save_result(result: PopulationResult | LensResult, report: str) -> None:
     (folder / SUMMARY).unlink(missing_ok=True)
     with replacing(folder / _POSTERIOR) as partial:
         result.posterior.save(partial, header("result"))
-    names = result.lenses["name"].map(lambda name: _FORMULA.sub("'", name))
-    table = result.lenses.assign(name=names).to_csv(
-        index=False, float_format="%.6g", lineterminator="\n"
-    )
+    # What the user's catalogue held keeps every digit.
+    exact = {
+        name: object
+        for name, kind in result.summary.get("carried", {}).items()
+        if kind == "float64"
+    }
+    escaped = _with_text(result.lenses, lambda text: _FORMULA.sub("'", text))
+    escaped = escaped.astype({_FORMULA.sub("'", name): kind for name, kind in exact.items()})
+    table = escaped.to_csv(index=False, float_format="%.6g", lineterminator="\n")
     write_text(folder / _LENSES, table)
     if isinstance(result, PopulationResult):
         write_json(folder / _CHECKS, {name: asdict(check) for name, check in result.checks.items()})
     write_text(folder / REPORT, report)
     write_json(folder / SUMMARY, result.summary)
+
+
+def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
+    """With the header and every cell of text changed."""
+    table = table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(lambda cell: change(cell) if isinstance(cell, str) else cell)
+    return table.rename(columns=change)
 
 
 def load_result(path: str | Path) -> PopulationResult | LensResult:
@@ -64,10 +78,12 @@ def load_result(path: str | Path) -> PopulationResult | LensResult:
         summary = read_json(folder / SUMMARY)
         check_header(summary, "result", folder)
         posterior = Posterior.load(folder / _POSTERIOR, summary["diagnostics"])
-        lenses = pd.read_csv(
-            folder / _LENSES, dtype={"name": str}, keep_default_na=False, na_values=[""]
-        )
-        lenses["name"] = lenses["name"].map(lambda name: _ESCAPED.sub("", name))
+        texts = [
+            name for name, kind in summary.get("carried", {}).items() if kind in ("object", "str")
+        ]
+        kinds = {_FORMULA.sub("'", name): str for name in ("name", "bands", *texts)}
+        lenses = pd.read_csv(folder / _LENSES, dtype=kinds, keep_default_na=False, na_values=[""])
+        lenses = _with_text(lenses, lambda text: _ESCAPED.sub("", text))
         if "analysis" in summary:
             return LensResult(folder, summary, posterior, lenses.astype({"n_images": "Int64"}))
         checks = {name: Check(**check) for name, check in read_json(folder / _CHECKS).items()}

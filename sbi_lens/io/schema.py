@@ -10,7 +10,7 @@ import pandas as pd
 
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.io.column_names import column_key, match_columns, suggest
-from sbi_lens.io.tables import RawTable, TableLike, read_table, to_numbers
+from sbi_lens.io.tables import RawTable, TableLike, as_given, read_table, to_numbers
 from sbi_lens.runtime.files import Place, locate
 
 MAX_LENSES = 200_000
@@ -55,6 +55,15 @@ class Parsed:
     @property
     def table(self) -> pd.DataFrame:
         return pd.DataFrame({"name": self.names} | self.values)
+
+    @property
+    def others(self) -> pd.DataFrame:
+        """The columns that are not ours, as numbers where nothing is lost by that."""
+        cells = self.raw.cells
+        spare = [n for n, name in enumerate(cells) if name and name not in self.theirs.values()]
+        return pd.DataFrame({n: as_given(cells.iloc[:, n]) for n in spare}, cells.index).set_axis(
+            cells.columns[spare], axis=1
+        )
 
     @property
     def units(self) -> dict[str, tuple[Any, str]]:
@@ -105,6 +114,7 @@ class Schema:
     # From our columns that were found to those that must be there, and what to call each.
     needed: Callable[[Collection[str]], dict[str, str]]
     watched: tuple[str, ...] = ()  # optional columns whose near misses earn a warning
+    one_row_a_lens: bool = True
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -138,9 +148,8 @@ class Schema:
         for name in (name for name in self.numbers if name in theirs):
             values[name], unreadable = to_numbers(raw.cells[theirs[name]])
             problems.append((unreadable, name, "{!r} is not a number"))
-        return Parsed(
-            raw, theirs, names, texts | values, problems, raw.warnings + warnings + repeats(names)
-        )
+        warnings = raw.warnings + warnings + repeats(names) * self.one_row_a_lens
+        return Parsed(raw, theirs, names, texts | values, problems, warnings)
 
     def problems(
         self, values: dict[str, np.ndarray], required: Mapping[str, Any]

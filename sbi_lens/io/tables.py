@@ -80,6 +80,17 @@ def to_numbers(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return numbers.to_numpy(float, copy=True), (numbers.isna() & ~text.isin(_MISSING)).to_numpy()
 
 
+def as_given(cells: pd.Series) -> pd.Series:
+    """Numbers, unless some cell is text or an identifier: one with a leading 0 or many digits."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return cells
+    text, (numbers, unreadable) = cells.fillna("").astype(str).str.strip(), to_numbers(cells)
+    if unreadable.any() or text.str.fullmatch(r"0\d+|-?\d{16,}").any():
+        return text.astype(object).replace("", None)
+    whole = text[np.isfinite(numbers)].str.fullmatch(r"-?\d+").all()
+    return pd.Series(numbers, cells.index).astype("Int64" if whole else float)
+
+
 def _read_file(path: Path, expected: set[str], max_rows: int) -> RawTable:
     if not path.is_file():
         raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")

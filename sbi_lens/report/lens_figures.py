@@ -1,20 +1,17 @@
-"""Figures of H0, and pictures of single lenses."""
+"""Figures of H0 and of many lenses."""
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 from scipy.stats import gaussian_kde
 
 from sbi_lens.report.style import COLOURS
-from sbi_lens.runtime.columns import Columns
 
 _H0_LABELS = {
     "h0": r"$H_0$ (km s$^{-1}$ Mpc$^{-1}$)",
     "h0_offset": r"$H_0$ / median $-$ 1 (blinded)",
 }
-PULL_LIMIT = 5.0
-_NAMED_LENSES, _LARGEST_SIDE = 30, 128
+_NAMED_LENSES = 30
 _KINDS = {2: "doubles", 4: "quads"}
 
 
@@ -74,8 +71,9 @@ def quality_figure(lenses: pd.DataFrame) -> Figure:
         "theta_e": r"$\theta_{\rm E}$ (arcsec)",
         "gamma": r"slope $\gamma$",
         "chi2": r"$\chi^2$ per pixel",
-        "efficiency": "sampling efficiency",
+        "arc_snr": "signal to noise of the arcs",
     }
+    panels = {name: label for name, label in panels.items() if name in lenses}
     figure = Figure(figsize=(10.5, 2.6), layout="constrained")
     for axis, (name, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         axis.hist(lenses[name].dropna(), 20, color=COLOURS[0])
@@ -83,18 +81,3 @@ def quality_figure(lenses: pd.DataFrame) -> Figure:
         axis.yaxis.get_major_locator().set_params(integer=True)
     figure.axes[0].set_ylabel("lenses that are ok")
     return figure
-
-
-def lens_strip(pictures: Columns) -> np.ndarray:
-    """Data, model and residuals side by side, as RGB with the first row at the bottom."""
-    stride = -(-max(pictures["data"].shape) // _LARGEST_SIDE)
-    arrays = {name: values.numpy()[::-stride, ::stride] for name, values in pictures.items()}
-    top = max(float(np.arcsinh(arrays["data"].max() / 3)), 2.0)
-    panels = [
-        colormaps["magma"]((np.arcsinh(arrays[name] / 3) + 0.5) / (top + 0.5), bytes=True)
-        for name in ("data", "model")
-        if name in arrays
-    ]
-    if "pulls" in arrays:
-        panels.append(colormaps["RdBu_r"](arrays["pulls"] / (2 * PULL_LIMIT) + 0.5, bytes=True))
-    return np.hstack(panels)[..., :3]

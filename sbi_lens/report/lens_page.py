@@ -11,17 +11,16 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.inference.results import OK
 from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.lens_figures import (
-    PULL_LIMIT,
     joint_figure,
-    lens_strip,
     lenses_figure,
     quality_figure,
 )
+from sbi_lens.report.lens_picture import PULL_LIMIT, lens_picture
 from sbi_lens.report.page import Card, Gallery, Picture, Section, Table, render
 from sbi_lens.report.style import interval_cell
 
-CREDIT = "The model is that of Park et al. 2021, ApJ 910, 39."
-_SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 600, 10
+CREDIT = "The model of quasars is that of Park et al. 2021, ApJ 910, 39."
+_SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 400, 10
 _LISTED = {
     "Slope": ("gamma", 3),
     "Dispersion (km/s)": ("sigma_v", 0),
@@ -30,7 +29,7 @@ _LISTED = {
     "H0 offset": ("h0_offset", 3),
 }
 _METHODS = {
-    "refined": "The network's models were refined with the exact likelihood of the pixels.",
+    "refined": "The models were fitted to the pixels.",
     "neural": "The models are the network's alone, and only roughly checked against the pixels.",
 }
 
@@ -93,8 +92,10 @@ def _lenses_section(result: LensResult) -> Section:
     if ok.sum() >= _LEAST_FOR_HISTOGRAMS:
         section.parts.append(Picture("The lenses that are ok.", quality_figure(lenses[ok])))
     section.parts.append(
-        f"Data, model, and data minus model from \N{MINUS SIGN}{PULL_LIMIT:g} sigma (blue) to "
-        f"+{PULL_LIMIT:g} (red), as the pixels are stored, with the first row at the bottom."
+        f"Residuals run from \N{MINUS SIGN}{PULL_LIMIT:g} sigma (blue) to +{PULL_LIMIT:g} (red). "
+        "Grey pixels were not used. With a compass, north is up and east to the left; without one, "
+        "the image had no WCS, and its first row is at the bottom. In a right model, the arcs are "
+        "those of the second panel, and the source is one compact object."
     )
     cards = [_card(lens, LensFiles(result.path)) for _, lens in shown.iterrows()]
     section.parts.append(Gallery(caption, cards))
@@ -102,19 +103,21 @@ def _lenses_section(result: LensResult) -> Section:
 
 
 def _card(lens: pd.Series, files: LensFiles) -> Card:
-    pictures = files.read(lens.name, "picture")
+    pictures = files.pictures(lens.name)
     facts = [
         ("θE", _value(lens, "theta_e", 4)),
         ("slope", _value(lens, "gamma", 3)),
         ("H0", _value(lens, "h0", 1)),
         ("H0 offset", _value(lens, "h0_offset", 3)),
         ("χ²", _value(lens, "chi2", 2)),
-        ("efficiency", _value(lens, "efficiency", 2)),
+        ("q", _value(lens, "q", 2)),
+        ("arcs' S/N", _value(lens, "arc_snr", 0)),
+        ("satellites", _value(lens, "n_satellites", 0)),
     ]
     return Card(
         f"{lens['name']}: {lens['status']}",
         ", ".join(f"{label}\N{NO-BREAK SPACE}{text}" for label, text in facts if text),
-        lens_strip(pictures) if pictures else None,
+        lens_picture(pictures) if pictures else None,
         flagged=lens["status"] != OK,
     )
 

@@ -41,7 +41,7 @@ class Card:
     @property
     def data(self) -> str:
         buffer = io.BytesIO()
-        Image.fromarray(np.asarray(self.pixels)).save(buffer, "webp", quality=90, method=0)
+        Image.fromarray(np.asarray(self.pixels)).save(buffer, "webp", quality=80, method=0)
         return base64.b64encode(buffer.getvalue()).decode()
 
 

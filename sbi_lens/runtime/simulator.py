@@ -1,4 +1,4 @@
-"""What the engine asks of a simulator, and how its rows get their random numbers."""
+"""What a store asks of a simulator, and how its rows get their random numbers."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, Protocol

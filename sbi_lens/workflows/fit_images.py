@@ -8,14 +8,14 @@ from typing import Any
 from sbi_lens.analyses.estimators import ImageNetworks
 from sbi_lens.analyses.images.config import ImageFitOptions
 from sbi_lens.analyses.images.joint import joint_result
-from sbi_lens.analyses.images.lens_job import UNREADABLE, LensJob, fingerprint
+from sbi_lens.analyses.images.lens_job import UNREADABLE, LensJob
 from sbi_lens.analyses.loading import ConfigLike, load_image_config, validate
 from sbi_lens.cosmography.joint_fit import TooFewDraws
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit.settings import Method, Tolerances
-from sbi_lens.io.image_catalogue import read_image_catalogue
+from sbi_lens.io.image_catalogue import ImageCatalogue, read_image_catalogue
 from sbi_lens.io.results import FILES, check_destination
 from sbi_lens.io.tables import TableLike
 from sbi_lens.runtime.blocks import Receipt, map_blocks
@@ -61,7 +61,12 @@ def fit_images(
     catalogue = read_image_catalogue(source, columns)
     check_destination(folder, overwrite, source)
     networks = ImageNetworks.with_own(estimator, pool.device)
-    job = LensJob(settings, method, networks, LensFiles(folder.absolute()), pool.device)
+    # A store's lenses are Sersic, and so is all that a network knows.
+    own_network = networks.galaxies == Path(estimator or "").absolute()
+    flexible = not (
+        catalogue.store or method == "neural" or own_network or settings.prior.asks_for_sersic
+    )
+    job = LensJob(settings, method, networks, LensFiles(folder.absolute()), pool.device, flexible)
     record: dict[str, Any] = {"method": method, "estimator_crc32": networks.checksum}
     record |= settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"})
     # What only the joint fit uses may change, and the lenses still stand.
@@ -69,6 +74,7 @@ def fit_images(
     used = Path(estimator or (networks.quasars if settings.prior.quasar else networks.galaxies))
     record |= {
         "input": catalogue.origin,
+        "light": "flexible" if flexible else "sersic",
         "columns": dict(columns or {}),
         "device": str(pool.device),
         "estimator": str(estimator or "built in"),
@@ -78,21 +84,21 @@ def fit_images(
         "analysis": "images",
         "true_h0": true_h0 or catalogue.true_h0,
         "settings": record,
-        "warnings": catalogue.warnings,
     }
-    rows = catalogue.rows()
+    rows = catalogue.lenses()
 
     def fitted(job: LensJob, missing: int) -> LensResult:
         few = missing < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)
         receipts = map_blocks(job, rows, job.files.folder, pool.for_job(few), "Fitting lenses")
-        _check_readable(receipts, catalogue.origin)
+        _check_readable(receipts, catalogue)
         evidence = [
             job.files.evidence(*numbered, settings.prior) for numbered in enumerate(receipts)
         ]
-        return joint_result(folder, evidence, settings, summary)
+        record = summary | {"warnings": catalogue.warnings + _unused_bands(receipts)}
+        return joint_result(folder, evidence, settings, record, catalogue.carried)
 
     with exclusive(folder):
-        _claim(job.files, lens_record, rows, overwrite)
+        _claim(job, lens_record, rows, overwrite)
         if blind:
             blind_folder(folder)
             job.files.rewrite()
@@ -111,17 +117,28 @@ def fit_images(
         return publish(fitted(job, missing))
 
 
-def _check_readable(receipts: list[Receipt], origin: str) -> None:
+def _check_readable(receipts: list[Receipt], catalogue: ImageCatalogue) -> None:
     if all(receipt["status"].startswith(UNREADABLE) for receipt in receipts):
         causes = [
-            f"{origin}, row {row} ({receipt['name']}): {receipt['status'].partition(': ')[2]}"
+            f"{catalogue.origin}, row {row} ({receipt['name']}): "
+            + receipt["status"].partition(": ")[2]
             for row, receipt in enumerate(receipts, 1)
         ]
-        raise InputError(some_of(causes, 5, "\n"))
+        raise InputError("\n".join([some_of(causes, 5, "\n"), *catalogue.warnings]))
 
 
-def _claim(files: LensFiles, record: dict[str, Any], rows: list[dict], overwrite: bool) -> None:
+def _unused_bands(receipts: list[Receipt]) -> list[str]:
+    unused = [f"{r['name']} ({band})" for r in receipts for band in r.get("unused_bands", ())]
+    warning = (
+        f"These bands were not used: {some_of(unused)}. A band needs 200 usable pixels, and a "
+        "quasar or Sersic light is fitted in one band alone."
+    )
+    return [warning] * bool(unused)
+
+
+def _claim(job: LensJob, record: dict[str, Any], rows: list[dict], overwrite: bool) -> None:
     """Keeps the lenses of a stopped fit whose settings and inputs are still the same."""
+    files = job.files
     path = files.folder / _SETTINGS
     if not path.exists() and files.folder.exists() and any(files.folder.iterdir()):
         raise InputError(f"{files.folder} holds files that no fit made. Choose another --out.")
@@ -139,7 +156,7 @@ def _claim(files: LensFiles, record: dict[str, Any], rows: list[dict], overwrite
         except ValueError:  # a crash of the machine can leave one empty
             files.forget(row)
             continue
-        changed = row >= len(rows) or receipt["input"] != fingerprint(rows[row])
+        changed = row >= len(rows) or receipt["input"] != job.fingerprint(rows[row])
         if overwrite or changed or receipt["status"].startswith((UNREADABLE, "failed")):
             files.forget(row)
     write_json(path, record)

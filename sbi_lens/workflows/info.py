@@ -1,6 +1,7 @@
 """Reads and checks any input or artefact, and says what it holds."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from sbi_lens.analyses.catalogues.config import Config
 from sbi_lens.analyses.estimators import load_estimator
 from sbi_lens.analyses.loading import ConfigLike, load_as, load_config
 from sbi_lens.errors import InputError, some_of
+from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.inference.results import SUMMARY
 from sbi_lens.io import catalogue, distance_tables, image_catalogue
 from sbi_lens.io.column_names import column_key
@@ -21,6 +23,8 @@ from sbi_lens.io.tables import RawTable, TableLike, read_table
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.files import read_json
 from sbi_lens.runtime.formats import check_header
+
+_LISTED_CUTOUTS = 200  # --json has all
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,39 @@ def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> tuple[Schem
 
 
 def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
-    from sbi_lens.io.cutouts import open_cutout
+    from sbi_lens.io.cutouts import open_lens
 
-    problems = []
-    for row in found.rows():
+    problems, cutouts, lenses = [], [], found.lenses()
+    for lens in lenses:
         try:
-            open_cutout(row, CPU)
+            cutouts += [{"name": lens["name"]} | _facts(b) for b in open_lens(lens, CPU).bands]
         except InputError as error:
-            problems.append(f"{found.origin}, row {row['row'] + 1} ({row['name']}): {error}")
+            problems.append(f"{found.origin}, row {lens['row'] + 1} ({lens['name']}): {error}")
     if problems:
-        raise InputError(some_of(problems, separator="\n"))
-    return _describe_table(found.origin, "cutout catalogue", found.table, found.warnings)
+        raise InputError("\n".join([some_of(problems, separator="\n"), *found.warnings]))
+    read = _describe_table(found.origin, "cutout catalogue", found.table, [], len(lenses))
+    table = pd.DataFrame(cutouts).replace("", None).dropna(axis=1, how="all").fillna("")
+    lines = [
+        read.text,
+        table.to_string(index=False, max_rows=_LISTED_CUTOUTS, float_format="{:.4g}".format),
+    ]
+    if found.carried is not None and len(found.carried.columns):
+        lines.append(f"Not used, but carried into lenses.csv: {some_of(list(found.carried), 40)}")
+    lines += [f"Warning: {warning}" for warning in found.warnings]
+    return Info("\n".join(lines), read.content | {"cutouts": cutouts})
+
+
+def _facts(band: Cutout) -> dict[str, Any]:
+    origin = band.origin
+    return {
+        "band": origin.band,
+        "pixels": "{} x {}".format(*origin.shape),
+        "pixel_scale": band.pixel_scale,
+        "zero_point": band.zero_point - 2.5 * math.log10(origin.gain),
+        "noise": origin.noise_kind,
+        "used": float(band.good.float().mean()),
+        "other_bands": " ".join(origin.other_bands),
+    }
 
 
 def _describe_estimator(path: Path) -> Info:
@@ -85,8 +111,13 @@ def _describe_estimator(path: Path) -> Info:
     return _as_json(f"{path}: an estimator for {estimator.reads}", content)
 
 
-def _describe_table(origin: str, kind: str, table: pd.DataFrame, warnings: list[str]) -> Info:
-    lines, numbers = [f"{origin}: a {kind} of {len(table):,} lenses"], table.select_dtypes("number")
+def _describe_table(
+    origin: str, kind: str, table: pd.DataFrame, warnings: list[str], lenses: int = 0
+) -> Info:
+    lines, numbers = (
+        [f"{origin}: a {kind} of {lenses or len(table):,} lenses"],
+        table.select_dtypes("number"),
+    )
     if not numbers.empty:
         ranges = numbers.agg(["count", "min", "median", "max"]).T.astype({"count": int})
         lines.append(ranges.to_string(float_format="{:.4g}".format))

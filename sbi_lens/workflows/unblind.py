@@ -35,7 +35,7 @@ def publish(result: LensResult) -> LensResult:
             .to_dict("list"),
         }
         with replacing(result.path / _SEALED) as partial:
-            partial.write_bytes(seal(json.dumps(whole).encode()))
+            partial.write_bytes(seal(json.dumps(whole, default=str).encode()))
         posterior, lenses = blinded(result.posterior, result.lenses)
         summary = {name: value for name, value in result.summary.items() if name != "metrics"}
         summary |= {"parameters": posterior.summary, "true_h0": None, "blinded": True}
@@ -51,9 +51,10 @@ def unblind(path: str | Path) -> LensResult:
         raise InputError(f"{folder} holds no finished, blinded result.")
     whole = json.loads(unseal((folder / _SEALED).read_bytes()))
     draws = {name: np.array(values) for name, values in whole["draws"].items()}
-    lenses = pd.DataFrame(whole["lenses"])
-    numbers = dict.fromkeys(lenses.columns.drop(["name", "status", "mcmc"], errors="ignore"), float)
-    lenses = lenses.astype(numbers).astype({"n_images": "Int64"})
+    cells = {
+        k: [np.nan if cell is None else cell for cell in v] for k, v in whole["lenses"].items()
+    }
+    lenses = pd.DataFrame(cells).astype({"n_images": "Int64"} | whole["summary"].get("carried", {}))
     posterior = Posterior(draws, whole["summary"]["diagnostics"])
     (folder / MARK).unlink(missing_ok=True)
     LensFiles(folder).rewrite()

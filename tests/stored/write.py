@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
+from packaging.version import Version
 
 import sbi_lens
 
@@ -103,7 +104,7 @@ def main():
     archive = Path(__file__).absolute().with_name(sbi_lens.__version__)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        write_all(tuple(map(int, sbi_lens.__version__.split("."))))
+        write_all(Version(sbi_lens.__version__).release)
         Path("expected.json").write_text(json.dumps(read_back()))
         for report in Path().rglob("report.html"):  # large, and nothing reads them
             report.write_text("")

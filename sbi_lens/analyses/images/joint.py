@@ -1,5 +1,6 @@
 """From lenses and their distances to the joint H0, and the summary of a result."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,36 @@ from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import some_of
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.results import OK
+from sbi_lens.io.column_names import column_key
 from sbi_lens.io.results import versions
 from sbi_lens.runtime.formats import header
 from sbi_lens.runtime.random import Random
 
 _LEADING = ["name", "status", "n_images"]
 _LEADING += [name + end for name in ("theta_e", "gamma", "ddt", "h0") for end in ("", "_err")]
-_LEADING += ["chi2", "efficiency"]
+_LEADING += ["chi2", "efficiency", "q", "q_err", "r_eff", "r_eff_err", "magnitude", "magnitude_err"]
+_LEADING += ["arc_snr", "n_satellites", "seconds"]
+_GIVEN = ("kappa_ext_err", "sigma_v_err")
+# Columns that not every fit has. A name is taken, or free, whatever became of the lenses.
+_SOMETIMES = ["quasar", "bands", "light_q", "ess", "mcmc", "counter_image_snr", "n_neighbours"]
+_SOMETIMES += ["noise_scale", "noise_correlation"]
+_SOMETIMES += [
+    name + end
+    for name in ("e1", "e2", "gamma1", "gamma2", "center_x", "center_y", "h0_offset")
+    for end in ("", "_err")
+]
 _MAY_REACH_LIMITS = ("mu_ellipticity", "mu_shear")  # zero is a natural value of these
 _TENSION, _NEAR_EDGE = 4.5, 3.0  # sigma
 
 
 def joint_result(
-    folder: Path, evidence: list[Evidence], settings: ImageConfig, record: dict[str, Any]
+    folder: Path,
+    evidence: list[Evidence],
+    settings: ImageConfig,
+    record: dict[str, Any],
+    carried: pd.DataFrame | None = None,
 ) -> LensResult:
-    """`record` starts the summary, with its `true_h0`."""
+    """`record` starts the summary, with its `true_h0`. `carried` has further columns."""
     cosmology = Cosmology(settings.model.h0_prior, settings.model.omega_m)
     lenses, used = [dict(lens.values) for lens in evidence], {}
     for row, lens in enumerate(lenses):
@@ -38,6 +54,9 @@ def joint_result(
                 f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
                 "signs and units"
             )
+            lens |= {
+                name: math.nan for name in lens if name.endswith("_err") and name not in _GIVEN
+            }
         elif distance:
             for name, values in (
                 ("ddt", distance.percentiles()),
@@ -69,7 +88,21 @@ def joint_result(
     }
     if "h0" in posterior.draws and record["true_h0"]:
         summary["metrics"] = challenge_metrics(table, record["true_h0"])
+    if carried is not None and len(carried.columns):
+        table = _with_carried(table, carried)
+        summary["carried"] = {
+            name: str(table[name].dtype) for name in table.columns[-carried.shape[1] :]
+        }
     return LensResult(folder, summary, posterior, table)
+
+
+def _with_carried(table: pd.DataFrame, carried: pd.DataFrame) -> pd.DataFrame:
+    taken, names = {*table, *_SOMETIMES}, []
+    for name in carried.columns:
+        while column_key(name) in taken or name in names:
+            name = f"input_{name}"
+        names.append(name)
+    return pd.concat([table, carried.set_axis(names, axis=1).reset_index(drop=True)], axis=1)
 
 
 def _warnings(table: pd.DataFrame, posterior: Posterior, model: ImageModel) -> list[str]:

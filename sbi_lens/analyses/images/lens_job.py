@@ -1,6 +1,7 @@
 """What a worker does for one lens: opens its files, fits it, and writes its draws."""
 
 import math
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,17 +14,20 @@ import torch
 from sbi_lens.analyses.estimators import ImageNetworks
 from sbi_lens.analyses.images.config import ImageConfig
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.lens_files import LensFiles, picture_group
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.fit.fitter import LensFit, LensFitter
+from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.observation import Observation
+from sbi_lens.imaging.fit.fitter import LensFitter
+from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.settings import Method
 from sbi_lens.imaging.model.scene import turned
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.inference.results import OK
-from sbi_lens.io.cutouts import Observation, open_cutout
+from sbi_lens.io.cutouts import open_lens
 from sbi_lens.io.fits_files import split_extension
 from sbi_lens.io.image_catalogue import FILES, KINEMATICS
-from sbi_lens.io.lenstronomy import to_lenstronomy
+from sbi_lens.io.lenstronomy import as_keywords, to_lenstronomy
 from sbi_lens.runtime.blocks import Receipt
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.devices import torch_threads
@@ -32,16 +36,9 @@ from sbi_lens.runtime.random import Random
 UNREADABLE = "unreadable"
 _PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *KINEMATICS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
+_RENAMED = {"r_eff": "light_radius", "magnitude": "light_mag"}
 
-
-def fingerprint(row: Mapping[str, Any]) -> int:
-    """Changes when the row or one of its files does."""
-    stamps = [_stamp(Path(split_extension(row[name])[0])) for name in FILES if row[name]]
-    return zlib.crc32(repr([sorted(row.items()), stamps]).encode())
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+Lens = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -51,48 +48,105 @@ class LensJob:
     networks: ImageNetworks
     files: LensFiles
     device: torch.device
+    flexible: bool
 
-    def __call__(self, row: Mapping[str, Any]) -> Receipt:
+    def fingerprint(self, lens: Lens) -> int:
+        """Changes when the lens's rows, one of their files, or the kind of light does."""
+        paths = [split_extension(row[name])[0] for row in lens["bands"] for name in FILES]
+        stamps = [_stamp(Path(path)) for path in paths if path]
+        return zlib.crc32(repr([sorted(lens.items()), stamps, self.flexible]).encode())
+
+    def __call__(self, lens: Lens) -> Receipt:
         """Whatever goes wrong with a lens becomes its status, and stops no other."""
-        settings, arrays = self.settings, Columns()
+        settings, arrays, start = self.settings, Columns(), time.process_time()
         fitter = LensFitter(
-            self.networks, self.method, settings.prior, settings.model, settings.sampling
+            self.networks,
+            self.method,
+            settings.prior,
+            settings.model,
+            settings.sampling,
+            self.flexible,
         )
         try:
             with torch_threads(1):
-                seen = open_cutout(row, self.device)
+                seen = open_lens(lens, self.device)
                 # Seeded by its pixels, a lens gives the same result in any row of any catalogue.
-                stream = zlib.crc32(seen.cutout.image.cpu().numpy().tobytes())
-                fit = fitter(seen.cutout, Random(settings.seed, "lens", stream, self.device))
-                receipt, arrays = _describe(fit, seen, row)
+                stream = zlib.crc32(seen.bands[0].image.cpu().numpy().tobytes())
+                fit = fitter(seen, Random(settings.seed, "lens", stream, self.device))
+                receipt, arrays = _describe(fit, seen, lens)
         except InputError as error:
             receipt = {"status": f"{UNREADABLE}: {error}"}
         except Exception as error:
             receipt = {"status": f"failed: {type(error).__name__}: {error}"}
-        self.files.write(row["row"], arrays)
-        return {"name": row["name"], "input": fingerprint(row)} | receipt
+        self.files.write(lens["row"], arrays)
+        values = {name: lens[name] for name in _PASSED_ON} | receipt.get("values", {})
+        values["seconds"] = round(time.process_time() - start, 2)
+        receipt["values"] = {
+            k: v for k, v in values.items() if isinstance(v, str) or math.isfinite(v)
+        }
+        return {"name": lens["name"], "input": self.fingerprint(lens)} | receipt
 
 
-def _describe(fit: LensFit, seen: Observation, row: Mapping[str, Any]) -> tuple[Receipt, Columns]:
-    arrays = {f"picture.{name}": pixels.float() for name, pixels in fit.pictures.items()}
-    if not fit.draws:
-        return {"status": fit.status}, arrays
-    rotation, mirrored = complex(*seen.to_sky[:, 0]), bool(np.linalg.det(seen.to_sky) < 0)
-    best, draws = (turned(s, rotation / abs(rotation), mirrored) for s in (fit.best, fit.draws))
-    arrays |= {f"draw.{name}": values.float() for name, values in draws.items()}
-    values = {"n_images": best["image_x"].shape[1]} | fit.diagnostics
-    values |= {"quasar": int("image_mag" in best)} | {name: row[name] for name in _PASSED_ON}
-    for name in _LISTED:
-        lower, values[name], upper = np.percentile(draws[name], PERCENTILES).tolist()
-        values[f"{name}_err"] = (upper - lower) / 2
-    if fit.status == OK and "ddt_model" in draws:
-        distance = Distance.of_lens(row, draws)
-        arrays["distance.log_likelihood"] = torch.from_numpy(distance.log_likelihood).float()
-    receipt: Receipt = {
-        "status": fit.status,
-        "values": {k: v for k, v in values.items() if math.isfinite(v)},
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Columns]:
+    arrays = {
+        f"{picture_group(number)}.{name}": values
+        for number, (_, pictures) in enumerate(fit.bands)
+        for name, values in pictures.items()
     }
+    receipt: Receipt = {"status": fit.status, "bands": [_geometry(band) for band, _ in fit.bands]}
+    if not fit.draws:
+        return receipt, arrays
+    lead, fitted = fit.bands[0][0], [band.origin.band for band, _ in fit.bands]
+    receipt["unused_bands"] = [b.origin.band for b in seen.bands if b.origin.band not in fitted]
+    best, draws = (turned(s, lead.origin.turn, lead.origin.mirrored) for s in (fit.best, fit.draws))
+    values: dict[str, Any] = {
+        "n_images": best["image_x"].shape[1],
+        "quasar": int("image_mag" in best),
+    }
+    values |= fit.diagnostics | ({"bands": " ".join(fitted)} if any(fitted) else {})
+    receipt["values"] = values | _medians(draws, errors=fit.status == OK)
+    if fit.status == OK:  # the draws of a wrong model would only say how sure it is
+        arrays |= {f"draw.{name}": column.float() for name, column in draws.items()}
+    if fit.status == OK and "ddt_model" in draws:
+        distance = Distance.of_lens(lens, draws)
+        arrays["distance.log_likelihood"] = torch.from_numpy(distance.log_likelihood).float()
+    if fit.prior:
+        receipt["prior"] = fit.prior.model_dump(mode="json", include={"gamma"})
     if all(column.isfinite().all() for column in best.values()):
-        shape = seen.cutout.image.shape
-        receipt["lenstronomy"] = to_lenstronomy(best, seen.cutout.zero_point, seen.to_sky, shape)
+        receipt["lenstronomy"] = to_lenstronomy(best, lead)
+        for part, gaussians in fit.gaussians.items():
+            arrays |= {f"{part}.{k}": v.float() for k, v in as_keywords(gaussians, lead).items()}
     return receipt, arrays
+
+
+def _medians(draws: Columns, errors: bool) -> dict[str, float]:
+    def axis_ratio(prefix: str) -> torch.Tensor:
+        size = torch.hypot(draws[f"{prefix}e1"], draws[f"{prefix}e2"])
+        return (1 - size) / (1 + size)
+
+    listed = {name: draws[_RENAMED.get(name, name)] for name in (*_LISTED, *_RENAMED)}
+    values = {}
+    for name, column in (listed | {"q": axis_ratio("")}).items():
+        lower, values[name], upper = np.percentile(column, PERCENTILES).tolist()
+        values[f"{name}_err"] = (upper - lower) / 2 if errors else math.nan
+    return values | {"light_q": float(axis_ratio("light_").median())}
+
+
+def _geometry(band: Cutout) -> dict[str, Any]:
+    """How its pictures lie: on the sky, and along the pixels of the leading band."""
+    origin, registration = band.origin, band.registration
+    return {
+        "band": origin.band,
+        "pixel_scale": band.pixel_scale,
+        "zero_point": band.zero_point - 2.5 * math.log10(origin.gain),
+        "gain": origin.gain,
+        "centre": [band.centre.real, band.centre.imag],
+        "middle": origin.middle,
+        "turn": [origin.turn.real, origin.turn.imag],
+        "mirrored": origin.mirrored,
+        "shift": [registration.shift.real, registration.shift.imag],
+    }

@@ -16,7 +16,9 @@ from sbi_lens.cosmography.hubble import Cosmology
 from sbi_lens.cosmography.hyper import SHEET
 from sbi_lens.cosmography.joint_fit import fit_jointly
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.fit.fitter import LensFit, LensFitter
+from sbi_lens.imaging.data.observation import Observation
+from sbi_lens.imaging.fit.fitter import LensFitter
+from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.mocks.cutouts import mock_cutout, mock_values
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.imaging.model.scene import SHAPES
@@ -59,7 +61,7 @@ class ImageTrial(Trial):
         evidence, statuses = [], []
         for row, mock in enumerate(split(mocks, 1)):
             try:
-                fit = fitter(mock_cutout(simulator, mock), random)
+                fit = fitter(Observation((mock_cutout(simulator, mock),)), random)
             except (RuntimeError, ValueError) as error:  # as in a survey, it stops no other lens
                 fit = LensFit(f"failed: {error}")
             statuses.append(fit.status)

@@ -1,15 +1,17 @@
 """One observed lens: its pixels, and what is known of its quasar's images."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from scipy.ndimage import distance_transform_edt, gaussian_filter
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from sbi_lens.imaging.data.psf import Psf
+from sbi_lens.imaging.data.registration import Origin, Registration
 from sbi_lens.imaging.model.camera import Camera, Rendering
 
 LABELS = "abcd"
@@ -31,14 +33,19 @@ class Cutout:
     positions: Tensor  # of images A to D; NaN where not given
     delays: Tensor  # days after image A; NaN where not given, and for A itself
     delay_errors: Tensor
+    origin: Origin = field(kw_only=True)
     position_error: float | None = None  # None: the positions are only rough
     rendering: Rendering = "accurate"
     exact_psf: bool = False
     quasar: bool | None = None  # None: not known
     centre: complex = 0j  # of these pixels, if they are part of the whole
+    registration: Registration = Registration()
 
     @cached_property
     def camera(self) -> Camera:
+        return self.camera_with()
+
+    def camera_with(self, **rays: float) -> Camera:
         rows, columns = self.image.shape
         return Camera(
             (rows, columns),
@@ -48,6 +55,7 @@ class Cutout:
             self.rendering,
             self.centre,
             self.image.device,
+            **rays,
         )
 
     @cached_property
@@ -97,3 +105,29 @@ class Cutout:
         return replace(
             self, image=self.image[window], noise=self.noise[window], centre=complex(corners.mean())
         )
+
+    def keeping(self, kept: Tensor) -> "Cutout":
+        """With all other pixels masked."""
+        noise = self.noise.where(kept, math.inf)
+        return replace(self, image=self.image.where(kept, 0.0), noise=noise)
+
+    def circle(self, position: complex, reach: float) -> "Cutout":
+        part = self.around(position, reach)
+        return part.keeping((part.grid - position).abs() <= reach)
+
+    def binned(self, factor: int, supersampling: int = 1) -> "Cutout":
+        """With pixels summed in squares. One that is partly masked is scaled up from the rest."""
+        psf = self.psf.rebinned(factor, supersampling)
+        if factor == 1:
+            return replace(self, psf=psf)
+        planes = torch.stack([self.good.float(), self.image, self.noise.where(self.good, 0.0) ** 2])
+        share, image, variance = avg_pool2d(planes, factor)
+        spare_y, spare_x = (n % factor for n in self.image.shape)
+        return replace(
+            self,
+            image=factor**2 * image / share.clamp(min=0.1),
+            noise=factor * variance.sqrt() / share.clamp(min=0.1),
+            psf=psf,
+            pixel_scale=factor * self.pixel_scale,
+            centre=self.centre - self.pixel_scale * complex(spare_x, spare_y) / 2,
+        ).keeping(share > 0.7)

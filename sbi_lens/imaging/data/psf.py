@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.interpolate import CubicSpline
 from scipy.signal.windows import tukey
 from torch import Tensor
 from torch.nn.functional import grid_sample
@@ -12,6 +13,8 @@ from torch.nn.functional import grid_sample
 from sbi_lens.physics.distances import ARCSEC
 
 FWHM = math.sqrt(8 * math.log(2))  # of a Gaussian, in sigma
+# A star from another time or place is off alike for all of a cutout, by this many `psf_error`.
+SHARED_WIDENING = 5.0
 
 # HST's aperture, and the band of WFC3's F160W filter, in metres.
 _DIAMETER, _OBSCURED, _VANE_WIDTH = 2.4, 0.33, 0.026
@@ -65,6 +68,30 @@ class Psf:
         known = grid_sample((kernel != 0).float()[None, None], at[None, None], align_corners=True)
         beyond = 1 - known.reshape(offsets.shape)
         return torch.stack([*wings, spikes]) * beyond * self.supersampling**2
+
+    def rebinned(self, binning: int, supersampling: int) -> "Psf":
+        """For pixels `binning` times as wide, with this many samples along each.
+
+        The light within each new sample comes from a spline through the running sum of the old.
+        """
+        ratio, size = binning * self.supersampling / supersampling, len(self.kernel)
+        if ratio == 1:
+            return replace(self, supersampling=supersampling)
+        half = math.ceil(size / ratio / 2 - 0.5)
+        running = CubicSpline(np.arange(size + 1) - size / 2, np.tri(size + 1, size, -1))
+        edges = ratio * (np.arange(-half, half + 2) - 0.5)
+        along_x, along_y = (
+            np.diff(running(np.clip(edges + offset, -size / 2, size / 2)), axis=0)
+            for offset in self.offset
+        )
+        return Psf(
+            torch.from_numpy(along_y @ self.kernel.numpy() @ along_x.T).float(), supersampling
+        )
+
+    def within(self, reach: float) -> "Psf":
+        """Without what lies over this many pixels out, and so with a sum below 1."""
+        cut = max(len(self.kernel) // 2 - math.ceil(reach * self.supersampling), 0)
+        return replace(self, kernel=self.kernel[cut : -cut or None, cut : -cut or None])
 
     def blurred(self, fwhm: float) -> "Psf":
         """With a Gaussian of this width in image pixels."""

@@ -71,8 +71,8 @@ class Coordinates:
 
 def within_limits(scene: Columns) -> Columns:
     """The nearest scene that can be rendered."""
-    held = {name: scene[name].clamp(*limits) for name, limits in LIMITS.items()}
-    for first, second in SHAPES.values():
+    held = {name: scene[name].clamp(*limits) for name, limits in LIMITS.items() if name in scene}
+    for first, second in (pair for pair in SHAPES.values() if pair[0] in scene):
         shrink = (MOST_ELLIPTICAL / torch.hypot(scene[first], scene[second])).clamp(max=1)
         held |= {first: shrink * scene[first], second: shrink * scene[second]}
     return scene | held

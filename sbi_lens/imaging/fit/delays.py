@@ -24,7 +24,8 @@ def match_labels(cutout: Cutout, images: Tensor) -> dict[int, int]:
     limit = _FARTHEST * (images[:, None] - images).abs().max() / 2
     matched = {labels[i]: int(image) for i, image in pairs if apart[i, image] < limit}
     if missing := [LABELS[label].upper() for label in labels if label not in matched]:
-        raise Unfit(f"positions disagree: no quasar image was found near {', '.join(missing)}")
+        near = ", ".join(missing)
+        raise Unfit(f"positions disagree: no quasar image was found near {near}. Check x and y")
     return matched
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from sbi_lens.imaging.data.cutout import Cutout
 
 _MOST_PEAKS, _LEAST_SIGNIFICANCE = 9, 5.0
-_STARLIKE = 0.6  # of a star's curvature for its height
+_STARLIKE, _LONE_STAR, _NEAR = 0.65, 0.75, 3.0  # of a star's curvature for its height; arcsec
+_BRIGHT = 15.0  # times the noise of a pixel
 _SYSTEM_SIZE, _OFF_CENTRE, _FARTHEST = 0.7, 4.0, 5.5  # arcsec
 
 
@@ -34,17 +35,29 @@ def rough_centre(cutout: Cutout) -> complex:
 
 
 def shows_quasar(cutout: Cutout) -> bool:
-    """Whether a strong peak is nearly as sharp as a star. Arcs are so in one direction."""
-    peaks, sigma = find_peaks(cutout, rough_centre(cutout)), _filter_width(cutout)
+    """Whether two strong peaks are nearly as sharp as a star, or one near the lens fully so.
+
+    Arcs are sharp in one direction alone.
+    """
+    centre = rough_centre(cutout)
+    positions, sharpness = _starlikeness(cutout, centre)
+    near = abs(positions - centre) < _NEAR
+    return bool((sharpness > _STARLIKE).sum() >= 2 or (sharpness[near] > _LONE_STAR).any())
+
+
+def _starlikeness(cutout: Cutout, centre: complex) -> tuple[np.ndarray, np.ndarray]:
+    """The strong peaks, and each one's curvature for its height, over that of a star."""
+    peaks, sigma = find_peaks(cutout, centre), _filter_width(cutout)
     rows, columns = cutout.image.shape
     stars = cutout.camera.stars(cutout.grid[rows // 2, columns // 2].reshape(1, 1))
     star = stars[0, 0].cpu().numpy().astype(float)
     sharpest = _curvature(star, sigma).max() / gaussian_filter(star, sigma).max()
-    smooth = gaussian_filter(cutout.filled, sigma)
+    smooth = gaussian_filter(cutout.filled - np.quantile(cutout.filled, 0.2), sigma)
     places = [cutout.place_of(position) for position in peaks.positions.tolist()]
-    heights = [smooth[round(row), round(column)] for row, column in places]
-    sharp = peaks.strengths.cpu().numpy() > _STARLIKE * sharpest * np.array(heights)
-    return bool((sharp & (peaks.strengths > 0.1 * peaks.strengths[:1]).cpu().numpy()).any())
+    heights = np.array([smooth[round(row), round(column)] for row, column in places])
+    strengths = peaks.strengths.cpu().numpy()
+    strong = (strengths > 0.04 * strengths[:1]) & (heights > _BRIGHT * cutout.blank_noise)
+    return peaks.positions.cpu().numpy()[strong], strengths[strong] / (sharpest * heights[strong])
 
 
 def _filter_width(cutout: Cutout) -> float:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.defects import Grain, grain_of
+from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
-from sbi_lens.imaging.fit.pixel_noise import PixelNoise
+from sbi_lens.imaging.fit.psf_errors import noise_around
 from sbi_lens.imaging.fit.settings import Tolerances
-from sbi_lens.imaging.fit.starts import with_amplitudes, with_source_images
+from sbi_lens.imaging.fit.starts import sersic_likelihood, with_amplitudes, with_source_images
 from sbi_lens.imaging.fit.target import PixelTarget, missing_images, model_image
 from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays
 from sbi_lens.imaging.model.scene_prior import ScenePrior
@@ -25,7 +27,7 @@ _VANISHED = 1.5  # magnitudes
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
-_CHANCE = 4.5  # sigma
+_FAINT, _CHANCE = 8.0, 4.5  # sigma
 _RING = 1.6  # Einstein radii
 
 
@@ -33,6 +35,7 @@ _RING = 1.6  # Einstein radii
 class Model:
     target: PixelTarget
     mode: Mode
+    grain: Grain = Grain()
 
     @cached_property
     def scene(self) -> Columns:
@@ -40,9 +43,11 @@ class Model:
 
     @property
     def pulls(self) -> Tensor:
-        """Data minus model, in sigma."""
-        shape = self.target.cutout.image.shape
-        return -self.mode.residuals[: shape.numel()].reshape(shape)
+        """Data minus model, over the noise as stated or, if that is more, as measured."""
+        noise, grain = self.target.likelihood.noise, self.grain
+        pulls = -noise.spread(self.mode.residuals[: len(noise.used)])
+        spare = (grain.scale**2 - max(grain.scatter, 1) ** 2) * self.target.cutout.noise**2
+        return pulls * (1 - spare / noise.sigma**2).rsqrt().nan_to_num(0.0)
 
     def misfit(self, allowed: float) -> float | None:
         """The chi2 per pixel, overall or on the ring, if it is above `allowed` beyond chance."""
@@ -57,7 +62,7 @@ class Model:
     @property
     def tension(self) -> float:
         """The chi2 of all but the pixels, beyond one for each term."""
-        rest = self.mode.residuals[self.target.cutout.image.numel() :]
+        rest = self.mode.residuals[len(self.target.likelihood.noise.used) :]
         return float(rest.square().sum()) - len(rest)
 
     @property
@@ -123,17 +128,24 @@ def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tole
     radii = (point(start, "image")[0] - point(start, "center")).abs()
     parities = (radii - radii.flip(0)).sign() if len(radii) == 2 else None
     astrometry = max(_FIRST_ASTROMETRY, tolerances.astrometry)
-    loose = PixelTarget(cutout, coordinates, astrometry, None, PixelNoise(noise), parities)
+    likelihood = sersic_likelihood(cutout, PixelNoise(noise))
+    loose = PixelTarget(cutout, coordinates, astrometry, None, likelihood, parities)
     rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
     return _polish(rough, tolerances) if prior.quasar else _polish_arcs(rough, tolerances)
 
 
 def _polish(rough: Model, tolerances: Tolerances) -> Model:
-    cutout, final = rough.target.cutout, PixelNoise(rough.target.cutout.noise)
+    cutout, grain = rough.target.cutout, Grain()
+    noise = PixelNoise(cutout.noise)
     if not cutout.exact_psf:
-        final = PixelNoise.around(cutout, rough.scene, tolerances.psf_error)
-    target = PixelTarget(cutout, rough.target.coordinates, tolerances.astrometry, None, final)
-    return Model(target, target.mode_from(rough.mode.point, rough.mode.axes))
+        image = model_image(cutout, rough.scene)[0]
+        # Where there is much light, the residuals are the model's and not the noise's.
+        faint = cutout.good & (image - image.median() < _FAINT * cutout.noise)
+        grain = grain_of((cutout.image - image) / cutout.noise, faint, cutout.psf.core_sigma)
+        noise = noise_around(cutout, rough.scene, tolerances.psf_error, grain.scale)
+    coordinates, likelihood = rough.target.coordinates, sersic_likelihood(cutout, noise)
+    target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, likelihood)
+    return Model(target, target.mode_from(rough.mode.point, rough.mode.axes), grain)
 
 
 def _polish_arcs(model: Model, tolerances: Tolerances) -> Model:

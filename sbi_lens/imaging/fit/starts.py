@@ -1,14 +1,18 @@
 """Guesses at which peaks are the quasar's images, each with a scene that makes them."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.guide import Guide
+from sbi_lens.imaging.fit.likelihood import ImageLikelihood
 from sbi_lens.imaging.fit.peaks import Peaks
-from sbi_lens.imaging.model.scene import DARK, as_columns, point, quasar_rays, solve
+from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays, solve
+from sbi_lens.imaging.model.sersic_light import SersicScene
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.runtime.columns import Columns, concatenate, take
 from sbi_lens.runtime.random import Random
@@ -17,6 +21,7 @@ _MOST_PEAKS, _STEPS, _DRAWS = 6, 6, 64
 _GUIDE_WIDENING = 1.5
 _UNEXPLAINED = 60.0  # chi2 for a peak or an image as strong as the strongest, without the other
 _UNSOLVED = 15.0
+_FLUX_ERROR = 0.3  # of the network's guess
 _LEAST_SHARE = 0.05
 
 
@@ -64,37 +69,37 @@ def starting_scenes(cutout: Cutout, guide: Guide, peaks: Peaks) -> list[Columns]
     return [starts[i] for i in sorted(range(len(starts)), key=lambda i: i not in early)]
 
 
+def sersic_likelihood(cutout: Cutout, noise: PixelNoise) -> ImageLikelihood:
+    return ImageLikelihood(cutout, cutout.camera, noise, SersicScene())
+
+
 def with_amplitudes(cutout: Cutout, scene: Columns, noise: Tensor) -> Columns:
     """The scene with the magnitudes that fit the pixels best for its shapes."""
     quasar, gain = "quasar_mag" in scene, 2.5 * quasar_rays(scene).magnification.abs().log10()
-    images = [scene["quasar_mag"] - gain[0]] if quasar else []
-    guess = torch.cat([scene["light_mag"], scene["host_mag"], *images])
-
-    def named(magnitudes: Tensor) -> Columns:
-        galaxies = {"light_mag": magnitudes[:, 0], "host_mag": magnitudes[:, 1]}
-        return galaxies | ({"image_mag": magnitudes[:, 2:]} if quasar else {})
-
-    alone = torch.where(torch.eye(len(guess), device=guess.device) > 0, guess, DARK)
-    parts = take(scene, guess.new_zeros(len(guess), dtype=torch.long)) | named(alone)
-    design = (cutout.camera.render(parts) / noise).flatten(1).double()
-    data = (cutout.image / noise).flatten().double()
-    weak = 10 * torch.eye(len(guess), device=guess.device)  # keeps a blended pair near the guess
-    factors = torch.linalg.solve(design @ design.T + weak, design @ data + weak.diag())
-    magnitudes = (guess - 2.5 * factors.clamp(min=_LEAST_SHARE).log10())[None]
-    unlensed = {"quasar_mag": (magnitudes[:, 2:] + gain).mean(1)} if quasar else {}
-    return scene | named(magnitudes) | unlensed
+    guess = {"light_mag": scene["light_mag"][:, None], "host_mag": scene["host_mag"][:, None]}
+    guess |= {"image_mag": scene["quasar_mag"][:, None] - gain} if quasar else {}
+    scene = scene | {"image_mag": guess["image_mag"]} if quasar else scene
+    # Solved about the guess, so that its prior keeps a blended pair near it.
+    left = replace(cutout, image=cutout.image - cutout.camera.render(scene)[0])
+    change = ImageLikelihood(left, cutout.camera, PixelNoise(noise), SersicScene(_FLUX_ERROR))
+    factors = (1 + _FLUX_ERROR * change.solve(scene).amplitudes).clamp(min=_LEAST_SHARE)
+    magnitudes = torch.cat(list(guess.values()), 1) - 2.5 * factors.log10()
+    found = {"light_mag": magnitudes[:, 0], "host_mag": magnitudes[:, 1]}
+    images = (
+        {"image_mag": magnitudes[:, 2:], "quasar_mag": (magnitudes[:, 2:] + gain).mean(1)}
+        if quasar
+        else {}
+    )
+    return scene | found | images
 
 
 def likeliest_draw(cutout: Cutout, guide: Guide, random: Random) -> Columns:
     """Of some draws of a lens without a quasar, the one whose arcs best match the pixels."""
     scenes = guide.scenes(random.normal(_DRAWS, len(guide.mean)).double())
     scenes |= as_columns("image", solve(scenes)[0][:, :MAX_IMAGES])
-    noise, dark = torch.hypot(cutout.noise, 0.1 * cutout.image), scenes["host_mag"] + DARK
-    parts = [cutout.camera.render(scenes | {f"{name}_mag": dark}) for name in ("host", "light")]
-    design, data = (torch.stack(parts, 1) / noise).flatten(2), (cutout.image / noise).flatten()
-    match = design @ data
-    amplitudes = torch.linalg.solve(design @ design.mT + torch.eye(2).to(data), match)
-    return take(scenes, (amplitudes * match).sum(1).nan_to_num(0.0).argmax()[None])
+    noise = PixelNoise(torch.hypot(cutout.noise, 0.1 * cutout.image))
+    chi2 = sersic_likelihood(cutout, noise).solve(scenes).chi2
+    return take(scenes, chi2.nan_to_num(torch.inf).argmin()[None])
 
 
 def with_source_images(scene: Columns) -> Columns:

@@ -12,7 +12,7 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.fit.delays import Delays
 from sbi_lens.imaging.fit.guide import Guide
-from sbi_lens.imaging.fit.pixel_noise import PixelNoise
+from sbi_lens.imaging.fit.likelihood import ImageLikelihood
 from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, point, quasar_rays, solve
 from sbi_lens.inference.least_squares import Mode, minimise
 from sbi_lens.physics.light.sersic import counts
@@ -74,11 +74,11 @@ class Target(ABC):
 class PixelTarget(Target):
     COLUMNS = ("image_x", "image_y", "image_mag")
 
-    noise: PixelNoise
+    likelihood: ImageLikelihood
     parities: Tensor | None = None  # if given, an image of the other parity is led across
 
     def _data(self, scene: Columns, rays: Rays) -> Columns:
-        pixels = self.noise.whiten(model_image(self.cutout, scene) - self.cutout.image)
+        pixels = self.likelihood.residuals(model_image(self.cutout, scene))
         if not self.quasar:
             return {"pixels": pixels}
         gain = 0.4 * math.log(10) * (scene["quasar_mag"][:, None] - scene["image_mag"])

@@ -9,13 +9,14 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import within_limits
 from sbi_lens.imaging.fit.refine import Model
 from sbi_lens.imaging.fit.target import Target
-from sbi_lens.imaging.model.scene import DARK, point
+from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
-from sbi_lens.inference.importance import Draws
 from sbi_lens.inference.least_squares import Mode
 from sbi_lens.runtime.columns import Columns
 
 NO_QUASAR, NO_ARCS = "no quasar images found", "no arcs found"
+_DEEPER = "Try a deeper or a bluer image"
+_SIMPLE = "Check the PSF, and mask what Sersic light cannot fit"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
 _NETWORK_ERROR = 0.1
 _RARE = 1e-6  # a good lens fails any one test this seldom
@@ -29,7 +30,7 @@ _CONSTRAINTS = {
 
 def pixel_fault(model: Model, allowed: float) -> str | None:
     if (misfit := model.misfit(allowed)) is not None:
-        return f"poor fit: chi2 is {misfit:.2f} a pixel"
+        return f"poor fit: chi2 is {misfit:.2f} a pixel. {_SIMPLE}"
     return None
 
 
@@ -37,30 +38,39 @@ def gross_fault(cutout: Cutout, pulls: Tensor, allowed: float) -> str | None:
     """For the network alone, whose model of a pixel is only ever good to several per cent."""
     loose = pulls / torch.hypot(_NETWORK_ERROR * cutout.image / cutout.noise, pulls.new_ones(()))
     if (misfit := float(loose[cutout.good].square().mean())) > allowed:
-        return f"poor fit: chi2 is {misfit:.2f} a pixel, even with {_NETWORK_ERROR:.0%} errors"
+        return (
+            f"poor fit: chi2 is {misfit:.2f} a pixel, even with {_NETWORK_ERROR:.0%} errors. Use "
+            "--method refined"
+        )
     return None
 
 
 def arc_fault(cutout: Cutout, best: Columns, scenes: Columns) -> str | None:
     """For a lens with no quasar. Its source can also soak up what is left of the lens's light."""
-    arcs = cutout.camera.render(within_limits(best) | {"light_mag": best["light_mag"] + DARK})[0]
+    arcs = cutout.camera.parts({k: v.float() for k, v in within_limits(best).items()})[0, 1]
     far = (cutout.grid - point(best, "center")).abs() > 0.5 * best["theta_e"]
     unsure = scenes["theta_e"].std() / best["theta_e"]
     if not ((arcs / cutout.noise)[far].norm() > _FAINTEST_ARCS and unsure < _MOST_UNSURE):
-        return NO_ARCS
-    return f"{NO_ARCS}: the source has one image" if best["image_x"].shape[1] < 2 else None
+        return f"{NO_ARCS}. {_DEEPER}"
+    return (
+        f"{NO_ARCS}: the source has one image. {_DEEPER}" if best["image_x"].shape[1] < 2 else None
+    )
 
 
 def count_fault(excess: float) -> str | None:
     """`excess` is the share of draws that predict images which were not found."""
-    return "poor fit: the lens predicts more images than were found" if excess == 1 else None
+    return (
+        "poor fit: the lens predicts more images than were found. Check the mask"
+        if excess == 1
+        else None
+    )
 
 
 def constraint_fault(target: Target, mode: Mode) -> str | None:
     terms = target.terms(mode.point[None])
     for name, status in _CONSTRAINTS.items():
         if name in terms and _is_rare(float(terms[name].square().sum()), terms[name].numel()):
-            return f"poor fit: {status}"
+            return f"poor fit: {status}. Look for a satellite"
     return None
 
 
@@ -81,7 +91,7 @@ def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
     for image in point(scene, "image")[0].tolist():
         row, column = cutout.place_of(image)
         if not (0 <= row <= rows - 1 and 0 <= column <= columns - 1):
-            return "cutout too small: an image lies outside it"
+            return "cutout too small: an image lies outside it. Cut a larger one"
     return None
 
 
@@ -90,6 +100,8 @@ def prior_fault(prior: ScenePrior, best: Columns, scenes: Columns) -> str | None
     given, outside = prior.as_given(scenes), []
     wanted, held = prior.as_given(best), prior.as_given(within_limits(best))
     for name, distribution in prior.independent.free.items():
+        if name not in given:  # flexible light has no Sersic parameters
+            continue
         values, (low, high) = given[name], distribution.bounds
         middle, sigma = values.median(), values.std()
         # Past what can be rendered, the pixels stop pulling and the spread means nothing.
@@ -101,10 +113,12 @@ def prior_fault(prior: ScenePrior, best: Columns, scenes: Columns) -> str | None
             and ndtri(distribution.cdf(middle)).abs() > _PRIOR_TAIL
         )
         outside += [f"{name} = {middle:.3g}"] * bool(beyond or tail)
-    return f"outside the prior: {', '.join(outside)}" if outside else None
+    return f"outside the prior: {', '.join(outside)}. Widen it under [prior]" if outside else None
 
 
-def sampling_fault(draws: Draws, wanted: int) -> str | None:
-    if draws.effective < _LEAST_EFFECTIVE_SHARE * wanted:
-        return f"not converged: {draws.effective:.0f} effective draws"
+def sampling_fault(effective: float, wanted: int) -> str | None:
+    if effective < _LEAST_EFFECTIVE_SHARE * wanted:
+        return (
+            f"not converged: {effective:.0f} effective draws. Widen the prior, or raise max_renders"
+        )
     return None

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.registration import Origin
 from sbi_lens.imaging.mocks.simulator import ImageSimulator, Universe
 from sbi_lens.runtime.columns import Columns
 
@@ -27,6 +28,7 @@ def mock_cutout(simulator: ImageSimulator, mock: Columns) -> Cutout:
         torch.full_like(delays, simulator.universe.delay_err),
         simulator.universe.position_err,
         instrument.rendering,
+        origin=Origin((instrument.pixel_scale * np.eye(2)).tolist(), instrument.shape),
         exact_psf=True,
         quasar=simulator.scenes.quasar,
     )

@@ -10,12 +10,14 @@ Light is laid on the PSF's own grid, and convolved with it there.
 """
 
 import math
+from collections.abc import Sequence
+from functools import cached_property, reduce
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
+from torch.nn.functional import avg_pool2d, pad
 
 from sbi_lens.imaging.data.psf import Psf, blur
 from sbi_lens.imaging.model.interpolation import shares, stars
@@ -28,6 +30,7 @@ from sbi_lens.runtime.devices import CPU
 Rendering = Literal["accurate", "coarse"]
 
 _RAY_SPACING, _MARGIN = 0.04, 0.6  # arcsec
+_GALAXIES = ("light", "host")
 _RINGS, _SPOKES, _CUSP_REACH = 10, 12, 4.5
 # The lengths for which FFTs are quick.
 _FFT_SIZES = sorted(odd * 2**n for odd in (1, 3, 5, 7, 9) for n in range(3, 14))
@@ -43,11 +46,16 @@ class Camera:
         rendering: Rendering,
         centre: complex = 0j,
         device: torch.device = CPU,
+        spacing: float = _RAY_SPACING,
+        margin: float = _MARGIN,
     ) -> None:
-        """`shape` is rows and columns, and `centre` the position of their middle."""
+        """`shape` is rows and columns, and `centre` the position of their middle.
+
+        Accurate rendering has rays at most `spacing` apart, as far as `margin` beyond the pixels.
+        """
         self.shape, self.zero_point, self.psf = shape, zero_point, psf
         self._accurate, self._step = rendering == "accurate", pixel_scale / psf.supersampling
-        self._margin = math.ceil(_MARGIN / self._step) if self._accurate else 0
+        self._margin = math.ceil(margin / self._step) if self._accurate else 0
         self._samples = (shape[0] * psf.supersampling, shape[1] * psf.supersampling)
         self._nodes = [n + 2 * self._margin for n in self._samples]
         # The grid moves to meet an off-centre PSF, which so is never resampled.
@@ -55,14 +63,13 @@ class Camera:
         first = offset[::-1] - (np.array(self._nodes) - 1) / 2
         self._origin = (first * self._step + (centre.imag, centre.real)).tolist()
 
-        fine = math.ceil(self._step / _RAY_SPACING - 1e-3) if self._accurate else 1
-        self._spacing = self._step / fine
+        fine = math.ceil(self._step / spacing - 1e-3) if self._accurate else 1
+        self.spacing, self.blur = self._step / fine, psf.core_sigma * pixel_scale
         self._y, self._x = (
-            origin + self._spacing * (torch.arange(n * fine, device=device) - (fine - 1) / 2)
+            origin + self.spacing * (torch.arange(n * fine, device=device) - (fine - 1) / 2)
             for origin, n in zip(self._origin, self._nodes, strict=True)
         )
         self._spread_y, self._spread_x = self._spread(self._y, 0), self._spread(self._x, 1)
-        self._cusp_offsets, self._cusp_areas = (t.to(device) for t in _cusp_rays(self._spacing))
         self.batch_size = max(batch_pixels(device) // (len(self._x) * len(self._y)), 2)
 
         unused = max(len(psf.kernel) // 2 - max(self._nodes), 0)
@@ -71,6 +78,47 @@ class Camera:
         needed = [max(n - self._margin + half, n, 2 * half + 1) for n in self._nodes]
         self._canvas = [next(size for size in _FFT_SIZES if size >= n) for n in needed]
         self._transfer = torch.fft.rfft2(self._kernel, self._canvas)
+
+    @property
+    def rays(self) -> tuple[Tensor, Tensor]:
+        """Their x as a row and their y as a column, behind an axis for scenes."""
+        return self._x[None, None], self._y[None, :, None]
+
+    def expose(self, brightness: Tensor) -> Tensor:
+        """From smooth light per square arcsec on the rays, as (..., rows, columns), to pixels."""
+        flat = brightness.flatten(0, -3) if brightness.ndim > 2 else brightness[None]
+        pixels = flat.new_empty(len(flat), *self.shape)
+        transfer = self._transfer * self.spacing**2
+        size = max(batch_pixels(flat.device) // math.prod(self._canvas), 1)
+        for light, part in zip(flat.split(size), pixels.split(size), strict=True):
+            if self.spacing < self._step:
+                light = self._spread_y.mT @ (light @ self._spread_x)
+            part.copy_(self._bin(self._convolve(light, transfer)))
+        return pixels.reshape(*brightness.shape[:-2], *self.shape)
+
+    def gather(self, pixels: Tensor) -> Tensor:
+        """The transpose of `expose`: what each ray adds to a weighted sum of the pixels."""
+        factor, start = self.psf.supersampling, self._margin + len(self._kernel) // 2
+        samples = pixels.repeat_interleave(factor, -1).repeat_interleave(factor, -2)
+        spectrum = torch.fft.rfft2(pad(samples, (start, 0, start, 0)), self._canvas)
+        light = torch.fft.irfft2(spectrum * self._transfer.conj(), self._canvas)
+        light = light[..., : self._nodes[0], : self._nodes[1]] * self.spacing**2
+        return self._spread_y @ light @ self._spread_x.mT if self.spacing < self._step else light
+
+    def on_rays(self, pixels: Tensor) -> Tensor:
+        """The value of the pixel that each ray is in, or of the nearest."""
+        rows, columns = (
+            ((self._place(rays, axis) - self._margin + 0.5) / self.psf.supersampling)
+            .floor()
+            .clamp(0, self.shape[axis] - 1)
+            .long()
+            for axis, rays in enumerate((self._y, self._x))
+        )
+        return pixels[..., rows[:, None], columns]
+
+    @cached_property
+    def _cusps(self) -> list[Tensor]:
+        return [values.to(self._x.device) for values in _cusp_rays(self.spacing)]
 
     def render(self, scenes: Columns) -> Tensor:
         """Counts per second in each pixel. A column `seeing` blurs the PSF by that FWHM."""
@@ -88,16 +136,37 @@ class Camera:
         """Accurate images of unit flux, one for each complex position of shape (scenes, points)."""
         return self._bin(self._stars(positions.to(torch.complex64), self._kernel[None]))
 
+    def parts(self, scenes: Columns) -> Tensor:
+        """The lens's light, the source and each quasar image apart, as (scenes, parts, pixels).
+
+        Each is there if the scenes have its magnitude.
+        """
+        galaxies = {name: f"{name}_mag" for name in _GALAXIES if f"{name}_mag" in scenes}
+        found = [self._convolve(self._light(scenes, [name]), self._transfer) for name in galaxies]
+        if "image_mag" in scenes:
+            images, flux = self._quasar(scenes)
+            for image, own in zip(images.split(1, 1), flux.split(1, 1), strict=True):
+                dark = found[0].new_zeros(len(own), *self._nodes)
+                found.append(self._blurred(dark, image, own, self._kernel[None], self._transfer))
+        return torch.stack([self._bin(samples) for samples in found], 1)
+
     def _render(self, scene: Columns) -> Tensor:
         kernel, transfer = self._kernel[None], self._transfer
         if "seeing" in scene:
             kernel = blur(self._kernel, scene["seeing"] / self._step)
             transfer = torch.fft.rfft2(kernel, self._canvas)
-        light = self._accurate_light(scene) if self._accurate else self._light_on_grid(scene)
+        light = self._light(scene, _GALAXIES)
         if "image_mag" not in scene:
             return self._convolve(light, transfer)
-        images = point(scene, "image").nan_to_num(0.0)
-        flux = counts(scene["image_mag"], self.zero_point).nan_to_num(0.0)
+        return self._blurred(light, *self._quasar(scene), kernel, transfer)
+
+    def _quasar(self, scene: Columns) -> tuple[Tensor, Tensor]:
+        flux = counts(scene["image_mag"], self.zero_point)
+        return point(scene, "image").nan_to_num(0.0), flux.nan_to_num(0.0)
+
+    def _blurred(
+        self, light: Tensor, images: Tensor, flux: Tensor, kernel: Tensor, transfer: Tensor
+    ) -> Tensor:
         if not self._accurate:
             return self._convolve(self._add_points(light, images, flux), transfer)
         quasars = (self._stars(images, kernel) * flux[..., None, None]).sum(1)
@@ -113,32 +182,30 @@ class Camera:
         host = galaxy(scene, "host", self.zero_point)
         return host.brightness(x.sub_(source.real), y.sub_(source.imag))
 
-    def _light_on_grid(self, scene: Columns) -> Tensor:
-        grid = self._x[None, None], self._y[None, :, None]
-        light = self._lens_light(scene, *grid).add_(self._host_light(scene, *grid))
-        return light.mul_(self._spacing**2)
-
-    def _accurate_light(self, scene: Columns) -> Tensor:
-        """A Gaussian window hands the light at each cusp from the grid to rays that follow it."""
-        grid = self._x[None, None], self._y[None, :, None]
+    def _light(self, scene: Columns, galaxies: Sequence[str]) -> Tensor:
+        """When accurate, a Gaussian window hands the light at each cusp from the grid to rays that
+        follow it."""
+        grid, shines = self.rays, {"light": self._lens_light, "host": self._host_light}
+        if not self._accurate:
+            light = reduce(Tensor.add_, (shines[name](scene, *grid) for name in galaxies))
+            return light.mul_(self.spacing**2)
         on_grid, positions, fluxes = [], [], []
-        for brightness, cusps in (
-            (self._lens_light, _light_centre(scene)[:, None]),
-            (self._host_light, point(scene, "image").nan_to_num(1e3)),
-        ):
+        for name in galaxies:
+            brightness, lensed = shines[name], name == "host"
+            cusps = (
+                point(scene, "image").nan_to_num(1e3) if lensed else _light_centre(scene)[:, None]
+            )
             window_x, window_y = (
-                torch.exp(-0.5 * ((rays - at[..., None]) / self._spacing).square().clamp(max=40))
+                torch.exp(-0.5 * ((rays - at[..., None]) / self.spacing).square().clamp(max=40))
                 for rays, at in ((self._x, cusps.real), (self._y, cusps.imag))
             )
             light = brightness(scene, *grid)
             on_grid.append(light.addcmul_(light, window_y.mT @ window_x, value=-1))
-            around = cusps[..., None] + self._cusp_offsets
+            around = cusps[..., None] + self._cusps[0]
             positions.append(around.flatten(1))
-            fluxes.append(
-                (brightness(scene, around.real, around.imag) * self._cusp_areas).flatten(1)
-            )
+            fluxes.append((brightness(scene, around.real, around.imag) * self._cusps[1]).flatten(1))
         light = (
-            self._spread_y.mT @ (on_grid[0].add_(on_grid[1]) @ self._spread_x) * self._spacing**2
+            self._spread_y.mT @ (reduce(Tensor.add_, on_grid) @ self._spread_x) * self.spacing**2
         )
         return self._add_points(light, torch.cat(positions, 1), torch.cat(fluxes, 1))
 

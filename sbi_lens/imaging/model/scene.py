@@ -7,6 +7,7 @@ the lens light are placed relative to the centre of mass.
 import torch
 from torch import Tensor
 
+from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.physics.lens_equation import find_images
 from sbi_lens.physics.light.sersic import Sersic, counts
 from sbi_lens.physics.mass.power_law import Rays
@@ -54,10 +55,11 @@ def solve(scene: Columns) -> tuple[Tensor, Tensor]:
 
 def turned(scene: Columns, rotation: complex, mirrored: bool) -> Columns:
     """The scene after y changes sign, if it is mirrored, and then a turn by a unit number."""
-    pairs = [(f"{name}_x", f"{name}_y", 1) for name in (*POINTS, "image")]
-    pairs += [(*names, 2) for names in SHAPES.values()]
+    spins = {(f"{name}_x", f"{name}_y"): 1 for name in (*POINTS, "image")}
+    spins |= dict.fromkeys(SHAPES.values(), 2)
+    spins |= {pair: n for part in Mass.of(scene).components for pair, n in part.spins.items()}
     scene = dict(scene)
-    for first, second, spin in pairs:
+    for (first, second), spin in (entry for entry in spins.items() if entry[0][0] in scene):
         moved = torch.complex(scene[first], -scene[second] if mirrored else scene[second])
         moved = moved * rotation**spin
         scene |= {first: moved.real.contiguous(), second: moved.imag.contiguous()}

@@ -142,6 +142,12 @@ class ScenePrior(Settings):
         return self
 
     @property
+    def asks_for_sersic(self) -> bool:
+        """Whether a key was set that only Sersic light has."""
+        keys = self.model_fields_set
+        return any(key.startswith(("light", "host", "source", "background")) for key in keys)
+
+    @property
     def shapes(self) -> dict[str, Modulus | AxisRatio]:
         return {name: getattr(self, name) for name in SHAPES}
 
@@ -205,4 +211,6 @@ class ScenePrior(Settings):
         return scene | {k: self.shapes[k].convert(size) for k, size in self._sizes(scene).items()}
 
     def _sizes(self, scene: Columns) -> Columns:
-        return {name: torch.hypot(scene[a], scene[b]) for name, (a, b) in SHAPES.items()}
+        return {
+            name: torch.hypot(scene[a], scene[b]) for name, (a, b) in SHAPES.items() if a in scene
+        }

@@ -1,0 +1,84 @@
+"""What the pixels themselves show of their noise, and of cosmic rays and dead pixels."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import max_pool2d, pad
+
+from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.filters import robust_scatter
+
+_OUTLYING = 5.0  # sigma
+_SHARPER = 0.45  # of a star's light beside its peak, which nothing on the sky can fall below
+_DEAD = 0.5  # of the light around it, which a pixel must lack
+_FEWEST_PAIRS, _LONGEST_LAG = 400, 4
+
+
+@dataclass(frozen=True)
+class Grain:
+    """The noise as measured, relative to what the noise map says."""
+
+    scatter: float = 1.0  # of one pixel
+    correlation: float = 0.0  # between neighbours
+    scale: float = 1.0  # the white noise that would hide a compact source as well
+
+
+def grain_of(pulls: Tensor, good: Tensor, core_sigma: float, known: Grain | None = None) -> Grain:
+    """From residuals over their stated noise. What is smooth in them, or rare, does not count.
+
+    Second differences at lag l have the variance 6 c(0) - 8 c(l) + 2 c(2 l), for the noise's
+    covariance c, which is taken to end before the longest lag. A source with the autocorrelation
+    s then sees the variance sum(c s) over all lags. With too few pixels, it stays as `known`.
+    """
+    pulls, variances = pulls.where(good, math.nan), []
+    longest = max(min(round(1.5 * core_sigma), 2 * _LONGEST_LAG), _LONGEST_LAG - 1)
+    for lag in range(1, longest + 1):
+        bends = [
+            (p[2 * lag :] + p[: -2 * lag] - 2 * p[lag:-lag]).flatten() for p in (pulls, pulls.T)
+        ]
+        values = torch.cat(bends)
+        values = values[values.isfinite()]
+        if len(values) < _FEWEST_PAIRS or not (spread := robust_scatter(values)):
+            return known or Grain()
+        variances.append(float(values[values.abs() < 3.5 * spread].square().mean()) / 0.994)
+    variance, covariance = variances[-1] / 6, [0.0] * (2 * longest + 1)
+    for lag in range(longest - 1, 0, -1):
+        covariance[lag] = (6 * variance + 2 * covariance[2 * lag] - variances[lag - 1]) / 8
+    overlap = [math.exp(-((lag / (2 * max(core_sigma, 1.0))) ** 2)) for lag in range(longest)]
+    along_axis = 1 + 2 * sum(c * s for c, s in zip(covariance, overlap, strict=False)) / variance
+    scatter = math.sqrt(variance)
+    return Grain(scatter, covariance[1] / variance, scatter * max(along_axis, 1.0))
+
+
+def bad_pixels(cutout: Cutout) -> Tensor:
+    """Cosmic rays and hot pixels, which are sharper than the PSF allows, and dead pixels."""
+    image = cutout.image.new_tensor(cutout.filled)
+    noise = cutout.noise * grain_of(image / cutout.noise, cutout.good, 1.0).scatter
+    around = _median(image, 2)
+    height, star = image - around, cutout.psf.rebinned(1, 1).kernel
+    middle = len(star) // 2
+    star = star - _median(star, 2)[middle, middle]
+    beside = _SHARPER * float(_sides(star).amin(0)[middle, middle] / star.max())
+    sides = _sides(image) - around
+    hit = (beside * height - sides.amin(0) > 2.5 * noise) & (height > _OUTLYING * noise)
+    # A spike also lifts the light beside it, where the PSF's wings would lift that further out.
+    hit &= height > _DEAD * around
+    hit |= (max_pool2d(hit[None].float(), 3, 1, 1)[0] > 0) & (height > 3 * noise + 0.3 * around)
+    lack = _median(image, 1).minimum(around) - image
+    sky = cutout.image[cutout.good].quantile(0.05)
+    dead = lack > _OUTLYING * noise + _DEAD * (image + lack - sky)
+    dead &= image < sky + _OUTLYING * noise  # a star's dark ring is dim, but not empty
+    return (hit | dead) & cutout.good
+
+
+def _sides(image: Tensor) -> Tensor:
+    """The mean of each pixel's two neighbours, along the rows and along the columns."""
+    edged = pad(image[None], (1, 1, 1, 1), mode="replicate")[0]
+    return torch.stack([edged[1:-1, 2:] + edged[1:-1, :-2], edged[2:, 1:-1] + edged[:-2, 1:-1]]) / 2
+
+
+def _median(image: Tensor, reach: int) -> Tensor:
+    edged, side = pad(image[None], (reach,) * 4, mode="replicate")[0], 2 * reach + 1
+    return edged.unfold(0, side, 1).unfold(1, side, 1).flatten(2).median(2).values

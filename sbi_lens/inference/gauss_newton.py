@@ -1,0 +1,70 @@
+"""Damped Gauss-Newton from many starts at once, for a cost that brings its own slopes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_DAMPINGS = torch.cat([torch.zeros(1), torch.logspace(0, 7, 29)]).double()
+
+
+class Quadratic(NamedTuple):
+    """cost(point + step) = cost + 2 gradient . step + step . curvature . step, for each row.
+
+    The cost is minus twice a log density, so the curvature is the inverse of its covariance.
+    """
+
+    cost: Tensor  # (rows,)
+    gradient: Tensor  # (rows, parameters)
+    curvature: Tensor  # (rows, parameters, parameters)
+
+    def plus(self, other: "Quadratic") -> "Quadratic":
+        return Quadratic(*map(torch.add, self, other))
+
+
+def descend(
+    expand: Callable[[Tensor], Quadratic],
+    points: Tensor,
+    scales: Tensor,
+    confine: Callable[[Tensor], Tensor],
+    calls: int,
+    tolerance: float,
+) -> tuple[Tensor, Quadratic]:
+    """Each row's best point after at most `calls` of `expand`, and the quadratic there.
+
+    Steps keep within a trust region, in units of `scales`. A row stops once its next step is
+    expected to gain less than `tolerance`.
+    """
+    points = confine(points).clone()
+    best, reach = expand(points), torch.ones_like(points[:, 0])
+    best.cost.nan_to_num_(torch.inf)
+    for _ in range(calls - 1):
+        # A parameter that is pushed against a limit is held there, so that the rest step freely.
+        downhill = points - 1e-9 * scales * best.gradient.sign()
+        free = confine(downhill) == downhill
+        step = confine(points + _trusted_step(best, scales * free, reach)) - points
+        expected = -((2 * best.gradient + (best.curvature @ step[..., None])[..., 0]) * step).sum(1)
+        rows = (expected > tolerance).nonzero()[:, 0]
+        if not len(rows):
+            break
+        tried = expand(points[rows] + step[rows])
+        share = ((best.cost[rows] - tried.cost) / expected[rows]).nan_to_num(-1.0)
+        length = (step[rows] / scales).norm(dim=1)
+        reach[rows] = torch.where(share > 0.25, reach[rows].maximum(2 * length), 0.35 * length)
+        better = rows[share > 0]
+        points[better] += step[better]
+        for kept, new in zip(best, tried, strict=True):
+            kept[better] = new[share > 0]
+    return points, best
+
+
+def _trusted_step(quadratic: Quadratic, scales: Tensor, reach: Tensor) -> Tensor:
+    """The least damped step that is no longer than `reach`."""
+    scaled = (quadratic.curvature * scales[..., None] * scales[:, None]).nan_to_num(0.0, 0.0, 0.0)
+    tightness, axes = torch.linalg.eigh(scaled)
+    pull = (quadratic.gradient.nan_to_num(0.0, 0.0, 0.0) * scales)[:, None] @ axes
+    steps = -pull / (tightness.clamp(min=1e-6)[:, None] + _DAMPINGS.to(pull)[:, None])
+    chosen = (steps.norm(dim=2) > reach[:, None]).sum(1).clamp(max=steps.shape[1] - 1)
+    step = steps.take_along_dim(chosen[:, None, None], 1)
+    return (step @ axes.mT)[:, 0] * scales

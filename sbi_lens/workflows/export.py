@@ -1,0 +1,74 @@
+"""A result's lenses as files for other tools."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from PIL import Image
+
+from sbi_lens.cosmography.result import LensResult
+from sbi_lens.errors import InputError, some_of
+from sbi_lens.io.fits_export import as_fits
+from sbi_lens.io.results import load_as_result
+from sbi_lens.report.lens_picture import lens_picture
+from sbi_lens.runtime.files import check_writable, replacing
+
+Format = Literal["fits", "png"]
+_SIDE = 360  # pixels, of each panel
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    files: list[Path]
+    skipped: list[str]  # lenses with nothing to write
+
+    def __repr__(self) -> str:
+        lines = [f"{self.path}: wrote {len(self.files):,} files"]
+        missing = f"Warning: these lenses have no model images: {some_of(self.skipped)}."
+        return "\n".join(lines + [missing] * bool(self.skipped))
+
+
+def export(
+    result: str | Path | LensResult,
+    *,
+    format: Format,
+    out: str | Path,
+    lenses: Sequence[str | int] | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """One file for each lens of a fit of images, or for those named, in the folder `out`.
+
+    `fits` has the data, the lens's light, the arcs, the residuals and the source. `png` has the
+    report's picture, larger.
+    """
+    if format not in get_args(Format):
+        raise InputError(f"There is no format {format!r}. Choose {' or '.join(get_args(Format))}.")
+    if not isinstance(result, LensResult):
+        result = load_as_result(LensResult, Path(result))
+    names, folder = result.lenses["name"], Path(out)
+    stems = names.map(lambda name: re.sub(r"[^\w+-]+", "_", name)[:100])
+    # The row tells apart names that would share a file, even where letter case does not count.
+    stems = stems.where(
+        ~stems.str.casefold().duplicated(keep=False), stems + "." + stems.index.astype(str)
+    )
+    rows = [result.row_of(lens) for lens in (lenses or range(len(names)))]
+    paths = {row: folder / f"{stems[row]}.{format}" for row in rows}
+    for path in paths.values():
+        check_writable(path, overwrite)
+    written, skipped = [], []
+    for row, path in paths.items():
+        bands = result.pictures(row)
+        if not bands or (format == "fits" and "source" not in bands[0].arrays):
+            skipped.append(names[row])
+            continue
+        with replacing(path) as partial:
+            if format == "fits":
+                cards = {"OBJECT": names[row], "STATUS": result.lenses["status"][row]}
+                as_fits(bands, cards).writeto(partial)
+            else:
+                Image.fromarray(lens_picture(bands, _SIDE)).save(partial, "png")
+        written.append(path)
+    return Exported(folder, written, skipped)
