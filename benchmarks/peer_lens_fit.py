@@ -19,6 +19,7 @@ from lenstronomy_peer import Peer
 
 import sbi_lens
 from sbi_lens.analyses.estimators import ImageNetworks
+from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit.fitter import LensFitter
 from sbi_lens.imaging.mocks.cutouts import mock_cutout
 from sbi_lens.runtime.columns import split
@@ -86,7 +87,7 @@ def main(seed=0):
     fitter = LensFitter(networks, "refined", config.prior, config.model, config.sampling)
     mocks, marks = list(split(simulate_rows(simulator, int(seed), 0, 41), 1)), []
     for mock in mocks:
-        fit = fitter(mock_cutout(simulator, mock), Random(0, "benchmark"))
+        fit = fitter(Observation((mock_cutout(simulator, mock),)), Random(0, "benchmark"))
         marks.append(time.process_time())
     slopes, ours = fit.draws["gamma"], np.diff(marks).mean()
     print(f"sbi_lens: {ours:.2f} core-s a lens; the last has a slope of ", end="")

@@ -54,6 +54,7 @@ def test_lens_fits(config, method, tmp_path):
     assert_alike(*fits)
 
 
-def test_cutouts_from_files(write_cutouts, tmp_path):
-    table = write_cutouts("park2021", 1, tmp_path)
+@pytest.mark.parametrize("config", ["park2021", "galaxies"])
+def test_cutouts_from_files(config, write_cutouts, tmp_path):
+    table = write_cutouts(config, 1, tmp_path)
     assert_alike(*(sbi_lens.fit_images(table, out=tmp_path / d, device=d) for d in DEVICES))

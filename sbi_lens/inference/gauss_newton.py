@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_DAMPINGS = torch.cat([torch.zeros(1), torch.logspace(0, 7, 29)]).double()
+_DAMPINGS = torch.cat([torch.zeros(1), torch.logspace(-1, 9, 51)]).double()
 
 
 class Quadratic(NamedTuple):
@@ -40,11 +40,7 @@ def descend(
     best, reach = expand(points), torch.ones_like(points[:, 0])
     best.cost.nan_to_num_(torch.inf)
     for _ in range(calls - 1):
-        # A parameter that is pushed against a limit is held there, so that the rest step freely.
-        downhill = points - 1e-9 * scales * best.gradient.sign()
-        free = confine(downhill) == downhill
-        step = confine(points + _trusted_step(best, scales * free, reach)) - points
-        expected = -((2 * best.gradient + (best.curvature @ step[..., None])[..., 0]) * step).sum(1)
+        step, expected = _trusted_step(best, points, scales, confine, reach)
         rows = (expected > tolerance).nonzero()[:, 0]
         if not len(rows):
             break
@@ -59,12 +55,22 @@ def descend(
     return points, best
 
 
-def _trusted_step(quadratic: Quadratic, scales: Tensor, reach: Tensor) -> Tensor:
-    """The least damped step that is no longer than `reach`."""
-    scaled = (quadratic.curvature * scales[..., None] * scales[:, None]).nan_to_num(0.0, 0.0, 0.0)
-    tightness, axes = torch.linalg.eigh(scaled)
-    pull = (quadratic.gradient.nan_to_num(0.0, 0.0, 0.0) * scales)[:, None] @ axes
+def _trusted_step(
+    quadratic: Quadratic,
+    points: Tensor,
+    scales: Tensor,
+    confine: Callable[[Tensor], Tensor],
+    reach: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Of steps with all dampings, the best within the limits and `reach`; and its expected gain."""
+    gradient, curvature = (t.nan_to_num(0.0, 0.0, 0.0) for t in quadratic[1:])
+    # A parameter that is pushed against a limit is held there, so that the rest step freely.
+    downhill = points - 1e-9 * scales * gradient.sign()
+    free = (scales * (confine(downhill) == downhill))[:, None]
+    tightness, axes = torch.linalg.eigh(curvature * free * free.mT)
+    pull = (gradient[:, None] * free) @ axes
     steps = -pull / (tightness.clamp(min=1e-6)[:, None] + _DAMPINGS.to(pull)[:, None])
-    chosen = (steps.norm(dim=2) > reach[:, None]).sum(1).clamp(max=steps.shape[1] - 1)
-    step = steps.take_along_dim(chosen[:, None, None], 1)
-    return (step @ axes.mT)[:, 0] * scales
+    steps = confine(points[:, None] + steps @ axes.mT * free) - points[:, None]
+    gains = -((2 * gradient[:, None] + steps @ curvature) * steps).sum(2)
+    gain, chosen = (gains * ((steps / scales).norm(dim=2) <= reach[:, None])).max(1)
+    return steps.take_along_dim(chosen[:, None, None], 1)[:, 0], gain

@@ -21,6 +21,7 @@ from sbi_lens.report.style import interval_cell
 
 CREDIT = "The model of quasars is that of Park et al. 2021, ApJ 910, 39."
 _SHOWN_LENSES, _LEAST_FOR_HISTOGRAMS = 400, 10
+_FEW_LENSES, _PANELS = 80, (200, 136)  # a count; pixels a side, for few lenses and for many
 _LISTED = {
     "Slope": ("gamma", 3),
     "Dispersion (km/s)": ("sigma_v", 0),
@@ -97,12 +98,13 @@ def _lenses_section(result: LensResult) -> Section:
         "the image had no WCS, and its first row is at the bottom. In a right model, the arcs are "
         "those of the second panel, and the source is one compact object."
     )
-    cards = [_card(lens, LensFiles(result.path)) for _, lens in shown.iterrows()]
+    side = _PANELS[len(shown) > _FEW_LENSES]
+    cards = [_card(lens, LensFiles(result.path), side) for _, lens in shown.iterrows()]
     section.parts.append(Gallery(caption, cards))
     return section
 
 
-def _card(lens: pd.Series, files: LensFiles) -> Card:
+def _card(lens: pd.Series, files: LensFiles, side: int) -> Card:
     pictures = files.pictures(lens.name)
     facts = [
         ("θE", _value(lens, "theta_e", 4)),
@@ -117,7 +119,7 @@ def _card(lens: pd.Series, files: LensFiles) -> Card:
     return Card(
         f"{lens['name']}: {lens['status']}",
         ", ".join(f"{label}\N{NO-BREAK SPACE}{text}" for label, text in facts if text),
-        lens_picture(pictures) if pictures else None,
+        lens_picture(pictures, side) if pictures else None,
         flagged=lens["status"] != OK,
     )
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from sbi_lens.imaging.data.picture import BandPicture
 
 PULL_LIMIT = 5.0
-_SIDE, _GAP = 200, 3
+_GAP = 3
 _BARS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5)  # arcsec
 _CURVE, _MASKED = (90, 230, 255), (70, 70, 78)
 
@@ -43,7 +43,7 @@ class _View:
         return np.pad(pixels.astype(np.float32), 1, constant_values=np.nan)[row, column]
 
 
-def lens_picture(bands: Sequence[BandPicture], side: int = _SIDE) -> np.ndarray:
+def lens_picture(bands: Sequence[BandPicture], side: int) -> np.ndarray:
     """A row for each band, as RGB: data, arcs, model, residuals and source."""
     lead = bands[0]
     view = _View(lead.middle, max(lead["data"].shape) * abs(lead.steps[0]), lead.on_sky, side)

@@ -13,7 +13,7 @@ from astropy.wcs import WCS
 import sbi_lens
 from sbi_lens import InputError
 from sbi_lens.analyses.images import lens_job
-from sbi_lens.io.cutouts import open_cutout
+from sbi_lens.io.cutouts import open_lens
 from sbi_lens.io.image_catalogue import read_image_catalogue
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.simulator import simulate_rows
@@ -67,6 +67,10 @@ def fit(rows, out, **options):
     return sbi_lens.fit_images(
         pd.DataFrame(rows), out=out, **{"config": QUICK, "workers": 0} | options
     )
+
+
+def untimed(result):
+    return result.lenses.drop(columns="seconds")
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +166,7 @@ def test_a_wrong_model_and_a_narrow_prior_are_flagged(lens, park, tmp_path):
 def test_a_stopped_fit_resumes_and_the_order_of_lenses_changes_nothing(park, tmp_path, monkeypatch):
     store = sbi_lens.simulate(park, 4, out=tmp_path / "mocks").path
     whole = sbi_lens.fit_images(store, out=tmp_path / "whole", config=park)
-    opened, original = [], lens_job.open_cutout
+    opened, original = [], lens_job.open_lens
 
     def stopping(row, device):
         opened.append(row["row"])
@@ -170,20 +174,20 @@ def test_a_stopped_fit_resumes_and_the_order_of_lenses_changes_nothing(park, tmp
             raise KeyboardInterrupt
         return original(row, device)
 
-    monkeypatch.setattr(lens_job, "open_cutout", stopping)
+    monkeypatch.setattr(lens_job, "open_lens", stopping)
     with pytest.raises(KeyboardInterrupt):
         sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park)
     with pytest.raises(InputError, match="other settings"):
         sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park, seed=5)
     resumed = sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park)
     assert opened == [0, 1, 2, 2, 3]
-    pd.testing.assert_frame_equal(resumed.lenses, whole.lenses)
+    pd.testing.assert_frame_equal(untimed(resumed), untimed(whole))
     with pytest.raises(InputError, match="exists"):
         sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park)
 
     monkeypatch.undo()
     spread = sbi_lens.fit_images(store, out=tmp_path / "spread", config=park, workers=2)
-    pd.testing.assert_frame_equal(spread.lenses, whole.lenses, rtol=0.02, atol=1e-3)
+    pd.testing.assert_frame_equal(untimed(spread), untimed(whole), rtol=0.02, atol=1e-3)
 
     shutil.copytree(whole.path, tmp_path / "copy")
     once = sbi_lens.fit_h0(whole, out=tmp_path / "once", config=park)
@@ -236,7 +240,7 @@ def test_counts_variances_and_weights_are_caught(lens, tmp_path):
 
 
 def cutout_of(row):
-    return open_cutout(read_image_catalogue(pd.DataFrame([row])).rows()[0], CPU).cutout
+    return open_lens(read_image_catalogue(pd.DataFrame([row])).lenses()[0], CPU).bands[0]
 
 
 def test_one_file_of_several_images_in_physical_units(lens, tmp_path):

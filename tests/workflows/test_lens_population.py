@@ -61,7 +61,8 @@ def test_blinding_hides_h0_in_every_file_until_it_is_lifted(park, tmp_path):
 
     lifted = sbi_lens.unblind(blind.path)
     assert lifted.parameters == plain.parameters
-    assert (lifted.path / "lenses.csv").read_text() == (plain.path / "lenses.csv").read_text()
+    cells = [pd.read_csv(result.path / "lenses.csv", dtype=str) for result in (lifted, plain)]
+    pd.testing.assert_frame_equal(*(table.drop(columns="seconds") for table in cells))
     assert np.array_equal(lifted.draws(0)["ddt_model"], plain.draws(0)["ddt_model"])
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import sbi_lens
 from sbi_lens.analyses.estimators import ImageNetworks
+from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit.fitter import LensFitter
 from sbi_lens.imaging.mocks.cutouts import mock_cutout
 from sbi_lens.runtime.devices import CPU
@@ -64,5 +65,7 @@ def test_the_network_alone_is_flagged_where_bright_images_pull_it_off_the_lens(p
     simulator = park.simulator("survey")
     cusp = mock_cutout(simulator, simulate_rows(simulator, 0, 124, 125))
     networks = ImageNetworks.with_own(None, CPU)
-    fit = LensFitter(networks, "neural", park.prior, park.model, park.sampling)(cusp, Random(0, ""))
+    fit = LensFitter(networks, "neural", park.prior, park.model, park.sampling)(
+        Observation((cusp,)), Random(0, "")
+    )
     assert fit.status != "ok" or fit.best["theta_e"].item() == pytest.approx(1.101, abs=0.02)

@@ -20,6 +20,7 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit.fitter import LensFitter
 from sbi_lens.imaging.fit.lens_fit import LensFit
+from sbi_lens.imaging.fit.mass_prior import USUAL
 from sbi_lens.imaging.fit.settings import Method
 from sbi_lens.imaging.model.scene import turned
 from sbi_lens.inference.posterior import PERCENTILES
@@ -115,7 +116,7 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
         distance = Distance.of_lens(lens, draws)
         arrays["distance.log_likelihood"] = torch.from_numpy(distance.log_likelihood).float()
     if fit.prior:
-        receipt["prior"] = fit.prior.model_dump(mode="json", include={"gamma"})
+        receipt["prior"] = fit.prior.model_dump(mode="json", include=set(USUAL))
     if all(column.isfinite().all() for column in best.values()):
         receipt["lenstronomy"] = to_lenstronomy(best, lead)
         for part, gaussians in fit.gaussians.items():

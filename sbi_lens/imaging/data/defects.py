@@ -13,6 +13,7 @@ from sbi_lens.imaging.data.filters import robust_scatter
 _OUTLYING = 5.0  # sigma
 _SHARPER = 0.45  # of a star's light beside its peak, which nothing on the sky can fall below
 _DEAD = 0.5  # of the light around it, which a pixel must lack
+_UP, _RIGHT = torch.tensor([[0, 0, 1, -1], [1, -1, 0, 0]])
 _FEWEST_PAIRS, _LONGEST_LAG = 400, 4
 
 
@@ -57,14 +58,15 @@ def bad_pixels(cutout: Cutout) -> Tensor:
     image = cutout.image.new_tensor(cutout.filled)
     noise = cutout.noise * grain_of(image / cutout.noise, cutout.good, 1.0).scatter
     around = _median(image, 2)
-    height, star = image - around, cutout.psf.rebinned(1, 1).kernel
+    height, star = image - around, pad(cutout.psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
     middle = len(star) // 2
     star = star - _median(star, 2)[middle, middle]
-    beside = _SHARPER * float(_sides(star).amin(0)[middle, middle] / star.max())
+    beside = _SHARPER * float(
+        star[middle + _UP, middle + _RIGHT].reshape(2, 2).mean(1).min() / star.max()
+    )
     sides = _sides(image) - around
     hit = (beside * height - sides.amin(0) > 2.5 * noise) & (height > _OUTLYING * noise)
-    # A spike also lifts the light beside it, where the PSF's wings would lift that further out.
-    hit &= height > _DEAD * around
+    hit &= height > _DEAD * around  # on bright light, a slight spike is the PSF's error
     hit |= (max_pool2d(hit[None].float(), 3, 1, 1)[0] > 0) & (height > 3 * noise + 0.3 * around)
     lack = _median(image, 1).minimum(around) - image
     sky = cutout.image[cutout.good].quantile(0.05)
@@ -74,9 +76,10 @@ def bad_pixels(cutout: Cutout) -> Tensor:
 
 
 def _sides(image: Tensor) -> Tensor:
-    """The mean of each pixel's two neighbours, along the rows and along the columns."""
+    """The brighter of each pixel's two neighbours, along the rows and along the columns."""
     edged = pad(image[None], (1, 1, 1, 1), mode="replicate")[0]
-    return torch.stack([edged[1:-1, 2:] + edged[1:-1, :-2], edged[2:, 1:-1] + edged[:-2, 1:-1]]) / 2
+    pairs = (edged[1:-1, 2:], edged[1:-1, :-2]), (edged[2:, 1:-1], edged[:-2, 1:-1])
+    return torch.stack([torch.maximum(*pair) for pair in pairs])
 
 
 def _median(image: Tensor, reach: int) -> Tensor:

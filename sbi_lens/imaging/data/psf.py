@@ -15,6 +15,7 @@ from sbi_lens.physics.distances import ARCSEC
 FWHM = math.sqrt(8 * math.log(2))  # of a Gaussian, in sigma
 # A star from another time or place is off alike for all of a cutout, by this many `psf_error`.
 SHARED_WIDENING = 5.0
+_NEAR_NYQUIST, _WELL_SAMPLED = 0.42, 0.08  # cycles a sample; the most left there without harm
 
 # HST's aperture, and the band of WFC3's F160W filter, in metres.
 _DIAMETER, _OBSCURED, _VANE_WIDTH = 2.4, 0.33, 0.026
@@ -46,6 +47,17 @@ class Psf:
     def core_sigma(self) -> float:
         """In image pixels: that of a Gaussian with as many samples above half its peak."""
         return _core_sigma(self.kernel.numpy()) / self.supersampling
+
+    @property
+    def aliasing(self) -> float:
+        """The share by which a sample may be off once the star is moved by part of one.
+
+        That is what is left of its spectrum near the samples' limit, where a well sampled star has
+        next to nothing.
+        """
+        waves = torch.exp(2j * math.pi * _NEAR_NYQUIST * torch.arange(len(self.kernel)))
+        left = max(float((self.kernel.sum(axis) * waves).sum().abs()) for axis in (0, 1))
+        return max(left - _WELL_SAMPLED, 0.0)
 
     def missing_wings(self, offsets: Tensor) -> Tensor:
         """Ways in which the PSF may go on beyond its edge, at complex offsets in pixels.

@@ -18,7 +18,7 @@ _LEAST_EVIDENCE = 70.0  # in chi2; galaxies without arcs reach about 60
 _COUNTER_IMAGE, _SMOOTH_COUNTER_IMAGE = 4.5, 3.5  # sigma, with a flexible and a smooth source
 _MOST_STRAIN, _MOST_MISSING = 45.0, 12.0  # chi2 under the mass's prior; sigma
 _MOST_DRIFT, _MOST_UNSURE = 0.17, 0.08  # of the Einstein radius
-_RIVAL_APART, _RIVAL_BEHIND = 0.1, 25.0  # of the Einstein radius; chi2
+_RIVAL_APART, _RIVAL_BEHIND, _RIVAL_CLEARER = 0.1, 25.0, 2.0  # of the radius; chi2; a ratio
 _LEAST_POSITIVE = 0.92  # of the arcs' squared signal to noise
 _RING = 1.6  # Einstein radii
 _MASK = "Mask what is no arc, or give theta_e_guess"
@@ -81,9 +81,16 @@ def fault(joint: Joint, finalists: list[Finalist], tolerances: Tolerances) -> st
             "unlikely mass: the arcs need a shape, a shear or a centre far from the light's. Look "
             "for a second deflector, or mask what is no arc"
         )
-    rivals = [each.theta_e for each in finalists[1:] if each.behind < _RIVAL_BEHIND]
-    rivals = [radius for radius in rivals if abs(radius / theta_e - 1) > _RIVAL_APART]
-    rivals += [start.simple_radius] * (abs(start.simple_radius / theta_e - 1) > _MOST_DRIFT)
+    whole = finalists[0].theta_e if joint.mass.n_satellites else theta_e  # with their share
+    # One that lost on cost is still a rival if it shows a far clearer counter-image.
+    clearer = _RIVAL_CLEARER * start.counter_image
+    rivals = [
+        each.theta_e
+        for each in finalists[1:]
+        if each.behind < _RIVAL_BEHIND or each.start.counter_image > clearer
+    ]
+    rivals = [radius for radius in rivals if abs(radius / whole - 1) > _RIVAL_APART]
+    rivals += [start.simple_radius] * (abs(start.simple_radius / whole - 1) > _MOST_DRIFT)
     if rivals:
         return (
             f"ambiguous: Einstein radii of {theta_e:.2f} and {rivals[0]:.2f} arcsec both fit. Add "

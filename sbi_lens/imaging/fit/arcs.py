@@ -36,8 +36,12 @@ class Attempt:
     fault: str | None
 
     @property
+    def counter_image(self) -> float:
+        return arc_verdict.counter_image(self.joint)
+
+    @property
     def rank(self) -> tuple[bool, float]:
-        return self.fault is None, arc_verdict.counter_image(self.joint) ** 2 - self.joint.strain
+        return self.fault is None, self.counter_image**2 - self.joint.strain
 
 
 def fit_arcs(
@@ -66,8 +70,9 @@ def fit_arcs(
         if len(tried) == _FULL_FITS:
             break
     best = max(tried, key=lambda attempt: attempt.rank)
-    # Where nothing is found, the likeliest place is the one to show and to explain.
-    best = best if best.fault is None else tried[0]
+    # A fit that passes by leaving the clearest images out is no better than the first.
+    if best.fault or best.counter_image < 0.7 * tried[0].counter_image:
+        best = tried[0]
     fit = summarise(best.joint, best.fields[0], best.finalists, sampling.draws, random)
     return replace(fit, status=best.fault or fit.status)
 

@@ -158,15 +158,18 @@ class BandModel:
         lens = fit_galaxy(rest, "light", self.foreground.lens, reach, 2, 2)
         return Foreground(cutout, lens, neighbours)
 
+    def unmade(self, blobs: Sequence[Blob]) -> list[Blob]:
+        """Those that the source does not make."""
+        return [b for b in blobs if self.residuals[b.pixels].sum() > self.arcs[b.pixels].sum()]
+
     def unlensed(self, blobs: Sequence[Blob]) -> list[Blob]:
         """Those that the source does not make, and that would have no counter-image."""
-        found = []
-        for blob in blobs:
+
+        def single(blob: Blob) -> bool:
             landed = self.solution.sight.landing(self.cutout.grid.new_tensor([[blob.position]]))
-            single = torch.hypot(*landed) > _ONE_IMAGE * self.scene["theta_e"]
-            left = self.residuals[blob.pixels].sum() > self.arcs[blob.pixels].sum()
-            found += [blob] * bool(single and left)
-        return found
+            return bool(torch.hypot(*landed) > _ONE_IMAGE * self.scene["theta_e"])
+
+        return list(filter(single, self.unmade(blobs)))
 
     def _noise(
         self, foreground: Foreground, camera: Camera, psf_error: float, loose: float

@@ -38,6 +38,8 @@ class Candidate:
     counter_image: float  # and the signal to noise of its fainter side
     gain: float  # with a flexible source, less what that flexibility costs
     inside: bool = True  # whether the smooth source's outer image lies among the pixels
+    # The same lens, with neighbours in place of blobs that could be more of its source.
+    variant: "Candidate | None" = None
 
     @property
     def theta_e(self) -> float:
@@ -70,9 +72,13 @@ def candidates(
         for scene in split(scenes, 1):
             model = BandModel(foreground, likelihood, scene)
             gain = judge.gain(model) - space.prior(space.points(scene)).cost.item()
-            simple.append(_candidate(model, gain, whole, field.blobs))
-    found = [_flexible(each, prior, judge) for each in _distinct(simple, _MOST_CANDIDATES)]
-    return sorted(found, key=lambda each: -each.score)
+            simple.append(_candidate(model, gain, whole, model.unlensed(field.blobs)))
+    pairs = [(_flexible(each, prior, judge), each) for each in _distinct(simple, _MOST_CANDIDATES)]
+    (best, start), *rest = sorted(pairs, key=lambda pair: -pair[0].score)
+    if len(unmade := start.model.unmade(field.blobs)) > len(start.neighbours):
+        other = _candidate(start.model, start.gain, whole, unmade)
+        best = replace(best, variant=_flexible(other, prior, judge))
+    return [best, *(each for each, _ in rest)]
 
 
 class _Judge:
@@ -95,9 +101,9 @@ class _Judge:
 
 
 def _candidate(
-    model: BandModel, gain: float, whole: ImageLikelihood, blobs: list[Blob]
+    model: BandModel, gain: float, whole: ImageLikelihood, neighbours: list[Blob]
 ) -> Candidate:
-    neighbours, theta_e = model.unlensed(blobs), model.scene["theta_e"].item()
+    theta_e = model.scene["theta_e"].item()
     likelihood = replace(whole, noise=without(whole.noise, neighbours))
     model = replace(model, likelihood=likelihood)
     radius = (model.cutout.grid - model.foreground.lens.centre).abs()[model.cutout.good]

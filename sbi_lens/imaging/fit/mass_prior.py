@@ -8,22 +8,25 @@ from torch import Tensor
 
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.parameters import Parameter, Space, pair
-from sbi_lens.imaging.model.scene_prior import ScenePrior
-from sbi_lens.inference.priors import TruncatedNormal
+from sbi_lens.imaging.model.scene_prior import Modulus, ScenePrior
+from sbi_lens.inference.priors import Rayleigh, TruncatedNormal
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.random import Random
 
-# Arcs often say little of the slope, and an Einstein radius then follows it far astray.
-USUAL_SLOPES = TruncatedNormal(truncated_normal=(2.05, 0.2, 1.3, 2.8))
+# Arcs often say little of these, and an Einstein radius then follows them far astray.
+USUAL = {
+    "gamma": TruncatedNormal(truncated_normal=(2.05, 0.2, 1.3, 2.8)),
+    "shear": Modulus(modulus=Rayleigh(rayleigh=(0.055, 0.35))),
+}
 _ROUNDER, _MISSHAPEN, _OFF_CENTRE = 0.8, 0.11, 0.025  # how the mass follows the light
 _STATED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _WHILE_SEARCHING = 0.05  # each component of the shear
 
 
 def for_arcs(prior: ScenePrior) -> ScenePrior:
-    """The config's prior, with the slopes of real lenses unless it gives its own."""
-    given = "gamma" in prior.model_fields_set
-    return prior if given else prior.model_copy(update={"gamma": USUAL_SLOPES})
+    """The config's prior, with the slopes and shears of real lenses unless it gives its own."""
+    usual = {name: USUAL[name] for name in USUAL if name not in prior.model_fields_set}
+    return prior.model_copy(update=usual)
 
 
 @dataclass(frozen=True)

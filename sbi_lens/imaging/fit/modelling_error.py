@@ -19,6 +19,7 @@ from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.random import Random
 
 _SLOPE, _RADIUS, _DRIFT = 0.06, 0.006, 0.3  # the second is relative
+_UNWEIGHED = 0.25  # of a satellite's Einstein radius, which the lens's own would take up
 _OTHERS = {"e1": 0.015, "e2": 0.015, "gamma1": 0.008, "gamma2": 0.008}
 _OTHERS |= {"center_x": 0.005, "center_y": 0.005}
 _CANDIDATES = 20  # for each draw
@@ -45,7 +46,7 @@ def _covariance(fit: Joint, simple_radius: float) -> Tensor:
     # How far the answer moved as the source gained freedom shows how much it rests on that.
     dragging = {
         "gamma": math.hypot(_SLOPE * trouble, float(slopes.std(correction=0))),
-        "theta_e": math.hypot(_RADIUS * trouble * theta_e, _DRIFT * (theta_e - simple_radius)),
+        "theta_e": math.hypot(_RADIUS * trouble * theta_e, _DRIFT * (theta_e - simple_radius), _UNWEIGHED * min(fit.unweighed, 0.12 * theta_e)),
     }
     total = torch.diag(
         formal.new_tensor([(trouble * _OTHERS.get(name, 0.0)) ** 2 for name in names])

@@ -4,6 +4,8 @@ No PSF is exact, and no galaxy is a Sersic profile at its very centre. Both erro
 many bright pixels, so taken for independent noise they would bias the host, and with it the slope.
 """
 
+import math
+
 import numpy as np
 import torch
 from scipy.signal import fftconvolve
@@ -24,6 +26,7 @@ _WINGS = 8.0  # core sigmas, beyond which a PSF's error grows with the radius
 
 def noise_around(cutout: Cutout, scene: Columns, psf_error: float, scale: float) -> PixelNoise:
     """The errors to expect of a model close to this scene, with the noise `scale` times over."""
+    psf_error = math.hypot(psf_error, cutout.psf.aliasing)
     images = point(scene, "image")[0]
     magnitudes = scene.get("image_mag", torch.full_like(scene["image_x"], DARK))
     flux = counts(magnitudes, cutout.zero_point).float()[0, :, None, None]

@@ -42,6 +42,8 @@ def shortlist(
         close = support > min(_CLOSE * best, best - _CLOSE_GAIN) and best > _HOPELESS
         if close and not any(_alike(each, other) for _, other in chosen):
             chosen.append((support, each))
+    if variant := chosen[0][1].variant:
+        chosen.insert(1, (best, variant))
     return chosen[:_MOST_FINALISTS]
 
 

@@ -53,6 +53,7 @@ class Joint:
     psf_error: float
     quadratic: Quadratic | None = None  # of the posterior, at its mode
     slopes: tuple[float, ...] = ()  # after each stage in which it was free
+    unweighed: float = 0.0  # the Einstein radius that a neighbour which got no mass may yet have
 
     @property
     def scene(self) -> Columns:
@@ -187,7 +188,8 @@ def last_model(joint: Joint) -> Joint:
     for place, radius in possible:
         heavier = joint.mass.plus(Satellite(joint.mass.n_satellites + 1, place, radius))
         tried = replace(joint, slopes=()).with_mass(heavier).fitted(_FIRST._replace(calls=10))
-        joint = tried if tried.cost < joint.cost - _SATELLITE_GAIN else joint
+        doubted = replace(joint, unweighed=max(joint.unweighed, radius))
+        joint = tried if tried.cost < joint.cost - _SATELLITE_GAIN else doubted
     for stage in _LAST:
         joint = joint.refreshed(foregrounds, stage, _FINE_SPACING)
         joint = replace(joint, bands=[band.tolerant() for band in joint.bands]).fitted(stage)
