@@ -37,7 +37,7 @@ _CHOICES = {
     "noise_kind": ("sigma", "variance", "weight"),
     "mask_marks": ("good", "bad"),
 }
-MAX_BANDS = 16
+MAX_BANDS = 12
 _POSITIONS = [f"{axis}_{label}" for label in LABELS for axis in "xy"]
 _DELAYS = [f"dt_{label}" for label in LABELS[1:]]
 _LIMITS = {

@@ -139,9 +139,7 @@ class BandModel:
             last.light.strengths if isinstance(last.light, FlexibleSource) else None,
         )
         likelihood = ImageLikelihood(cutout, camera, noise, source, last.mass)
-        solution = likelihood.solve(self.scene)
-        tuned = source.tuned(solution.root[0], solution.amplitudes[0])
-        return BandModel(foreground, likelihood.with_light(tuned), self.scene)
+        return BandModel(foreground, likelihood.tuned(self.scene), self.scene)
 
     def with_mass(self, mass: Mass, scene: Columns) -> "BandModel":
         return BandModel(self.foreground, replace(self.likelihood, mass=mass), scene)
@@ -193,6 +191,8 @@ class BandModel:
         """With less weight for patches that nothing explains."""
         cutout, noise, width = self.cutout, self.likelihood.noise, blob_width(self.cutout)
         found = significance(self.residuals, noise.sigma, width).abs()
+        if found.max() < _TOLERATED + 1:
+            return self
         excess = average((found / _TOLERATED).clamp(min=1) ** 2, cutout.good, width).clamp(min=1)
         noise = replace(noise, sigma=noise.sigma * excess.sqrt())
         return replace(self, likelihood=replace(self.likelihood, noise=noise))

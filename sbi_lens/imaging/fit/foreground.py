@@ -25,9 +25,9 @@ _WIDEST = 0.7  # Gaussian, as a share of the radius that is fitted
 _LIGHT_ERROR, _CORE_ERROR = 0.005, 0.04  # of each pixel, as shares of the galaxy's light
 _EXCESS, _DEFICIT = 2.5, 5.0  # sigma, at which a smoothed residual halves its pixels' weight
 # How far real galaxies depart from their Gaussians, as a share of the light, by harmonic order.
-_DEPARTURES = {0: 0.03, 1: 0.01, 2: 0.025, 3: 0.005, 4: 0.012, 6: 0.005, 8: 0.003}
+_DEPARTURES = {0: 0.08, 1: 0.02, 2: 0.06, 3: 0.01, 4: 0.03, 6: 0.012, 8: 0.006}
 _SKY_ORDER, _SKY = 3, 1.0  # the second is in units of the noise
-_RESHAPING = 0.15
+_RING_RATIO, _RESHAPING = 2.0, 0.15  # of radii; the share by which each Gaussian may change
 _CORE = 0.12  # arcsec; dust, nuclei and the PSF's errors make departures larger within it
 
 
@@ -192,14 +192,17 @@ class Foreground:
         u, v = rounded(x, y, x.new_tensor([shape.real]), x.new_tensor([shape.imag]))
         radius, angle = torch.hypot(u, v)[0], torch.atan2(v, u)[0]
         brightness, innermost = self._brightness(self.lens), max(camera.blur, camera.spacing)
-        count = math.ceil(math.log2(cutout.pixel_scale * max(cutout.image.shape) / 2 / innermost))
-        place = torch.log2(radius.clamp(min=1e-4) / innermost).clamp(0, count)
+        outermost = cutout.pixel_scale * max(cutout.image.shape) / 2
+        count = math.ceil(math.log(outermost / innermost, _RING_RATIO))
+        place = (torch.log(radius.clamp(min=1e-4) / innermost) / math.log(_RING_RATIO)).clamp(
+            0, count
+        )
         waves = {
             m: (torch.cos(m * angle), torch.sin(m * angle))[: 1 + (m > 0)] for m in _DEPARTURES
         }
         found, orders = [], []
         for ring in range(count + 1):
-            at = innermost * 2**ring
+            at = innermost * _RING_RATIO**ring
             light = brightness * torch.cos(math.pi / 2 * (place - ring).clamp(-1, 1)) ** 2
             for order, size in _DEPARTURES.items():
                 if order <= 1 + 2.5 * at / innermost:  # the PSF blurs finer ones away

@@ -9,7 +9,7 @@ less what other amplitudes would absorb.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -70,6 +70,7 @@ class ImageLikelihood:
     noise: PixelNoise
     light: Light
     mass: Mass = Mass()
+    _last: list[Solution] = field(default_factory=list, init=False, repr=False)
 
     @cached_property
     def data(self) -> Tensor:
@@ -83,9 +84,31 @@ class ImageLikelihood:
         return self.noise.whiten(images - self.cutout.image)
 
     def solve(self, scene: Columns) -> Solution:
-        sight = self.sight(scene)
-        basis = self.light.basis(sight)
-        design = self.noise.whiten(self.light.seen(sight, basis))
+        """The last solution is kept, since a fit ends on the scene that is then looked at."""
+        last = self._last[0].sight.scene if self._last else {}
+        if last.keys() != scene.keys() or not all(torch.equal(last[k], scene[k]) for k in scene):
+            self._last.clear()
+            sight = self.sight(scene)
+            basis = self.light.basis(sight)
+            design = self.noise.whiten(self.light.seen(sight, basis))
+            self._last.append(self._solved(sight, basis, design))
+        return self._last[0]
+
+    def tuned(self, scene: Columns) -> "ImageLikelihood":
+        """With a flexible source's priors as wide as the evidence at this scene says."""
+        source, solution = self.light, self.solve(scene)
+        assert isinstance(source, FlexibleSource)
+        tuned = source.tuned(solution.root[0], solution.amplitudes[0])
+        other, gain = self.with_light(tuned), (tuned.strengths / source.strengths)[source.levels]
+        self._last.clear()  # its images are only rescaled, in place
+        basis, design = (
+            solution.basis.mul_(gain[:, None, None]),
+            solution.design.mul_(gain[:, None]),
+        )
+        other._last.append(other._solved(solution.sight, basis, design))
+        return other
+
+    def _solved(self, sight: Sight, basis: Tensor, design: Tensor) -> Solution:
         few = design.shape[1] <= _FEW
         rows = design.double() if few else design
         normal, match = (rows @ rows.mT).double(), (rows @ self.data.to(rows)).double()
@@ -102,7 +125,7 @@ class ImageLikelihood:
 
     def expand(self, space: Space, points: Tensor) -> Quadratic:
         """Minus twice the log likelihood, to second order about each point."""
-        solution = self.solve(space.scenes(points))
+        solution = self.solve(space.scenes(points.clone()))
         nudged = self.sight(space.scenes((points[:, None] + space.nudges.diag()).flatten(0, 1)))
         changes = self.light.changes(solution.sight, nudged, solution.basis, solution.amplitudes)
         slopes = self.noise.whiten(self.light.seen(nudged, changes))

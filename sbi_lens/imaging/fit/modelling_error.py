@@ -46,7 +46,11 @@ def _covariance(fit: Joint, simple_radius: float) -> Tensor:
     # How far the answer moved as the source gained freedom shows how much it rests on that.
     dragging = {
         "gamma": math.hypot(_SLOPE * trouble, float(slopes.std(correction=0))),
-        "theta_e": math.hypot(_RADIUS * trouble * theta_e, _DRIFT * (theta_e - simple_radius), _UNWEIGHED * min(fit.unweighed, 0.12 * theta_e)),
+        "theta_e": math.hypot(
+            _RADIUS * trouble * theta_e,
+            _DRIFT * (theta_e - simple_radius),
+            _UNWEIGHED * min(fit.unweighed, 0.12 * theta_e),
+        ),
     }
     total = torch.diag(
         formal.new_tensor([(trouble * _OTHERS.get(name, 0.0)) ** 2 for name in names])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.defects import Grain, grain_of
-from sbi_lens.imaging.data.filters import significance
+from sbi_lens.imaging.data.filters import bends, significance
 from sbi_lens.imaging.fit.band_model import BandModel
 from sbi_lens.imaging.fit.blobs import without
 from sbi_lens.imaging.fit.candidates import Candidate
@@ -34,10 +34,12 @@ class _Stage(NamedTuple):
 _COARSE, _FIRST = _Stage(150, 0.07, 5, 1.0), _Stage(180, 0.05, 6, 0.5)
 _LAST = (_Stage(250, 0.03, 6, 0.2), _Stage(320, 0.02, 6, 0.1))
 _OTHER_SLOPES, _SMOOTH = (-0.3, 0.3), 50  # from the prior's mean; Gaussians to start them with
+_VAGUE_SLOPE = 0.12  # an error above which the prior decides it, from any start
 _OTHER_SHAPES = (0.15, 0.15j, -0.15, -0.15j)  # from the ellipticity that the light suggests
 _STRAINED, _MISSING = 20.0, 5.0  # chi2 and sigma, above which a model is tried from other starts
 _MOST_PIXELS, _MOST_RAYS = 16_000, 64_000
 _SPACING, _FINE_SPACING = 0.065, 0.034  # arcsec, between rays
+_SHARP = 1.0  # sigma; smoother arcs need no fine rays
 _MULTIPOLES = {3: 0.005, 4: 0.01}  # their priors' widths, in Einstein radii
 _SATELLITE_GAIN = 25.0  # in chi2, for a neighbour to be given mass
 
@@ -161,7 +163,7 @@ def restarted(first: Joint, coarse: Joint) -> Joint:
         carried = [band.like(model, _FIRST.gaussians) for band, model in bands]
         return replace(first, bands=carried).fitted(_FIRST)
 
-    slope, free = prior.likeliest_slope, "gamma" in first.space.names
+    slope, free = prior.likeliest_slope, 0 < first.formal_error("gamma") < _VAGUE_SLOPE
     best = _best([first, *(again(slope + step, 0j) for step in _OTHER_SLOPES * free)])
     return _best([best, *(again(slope, s) for s in _OTHER_SHAPES)]) if best.troubled else best
 
@@ -190,10 +192,16 @@ def last_model(joint: Joint) -> Joint:
         tried = replace(joint, slopes=()).with_mass(heavier).fitted(_FIRST._replace(calls=10))
         doubted = replace(joint, unweighed=max(joint.unweighed, radius))
         joint = tried if tried.cost < joint.cost - _SATELLITE_GAIN else doubted
+    sharp = max(map(_sharpness, joint.bands)) > _SHARP
     for stage in _LAST:
-        joint = joint.refreshed(foregrounds, stage, _FINE_SPACING)
+        joint = joint.refreshed(foregrounds, stage, _FINE_SPACING if sharp else _SPACING)
         joint = replace(joint, bands=[band.tolerant() for band in joint.bands]).fitted(stage)
     return joint
+
+
+def _sharpness(band: BandModel) -> float:
+    """The most by which the arcs' light bends from pixel to pixel, over the noise."""
+    return float((bends(band.arcs).abs() / band.foreground.sigma).max())
 
 
 def _entered(start: Candidate, field: Field) -> BandModel:

@@ -30,6 +30,7 @@ from sbi_lens.runtime.devices import CPU
 Rendering = Literal["accurate", "coarse"]
 
 _RAY_SPACING, _MARGIN = 0.04, 0.6  # arcsec
+_BAND = 24  # nodes
 _GALAXIES = ("light", "host")
 _RINGS, _SPOKES, _CUSP_REACH = 10, 12, 4.5
 # The lengths for which FFTs are quick.
@@ -92,9 +93,31 @@ class Camera:
         size = max(batch_pixels(flat.device) // math.prod(self._canvas), 1)
         for light, part in zip(flat.split(size), pixels.split(size), strict=True):
             if self.spacing < self._step:
-                light = self._spread_y.mT @ (light @ self._spread_x)
+                light = self._to_nodes(light)
             part.copy_(self._bin(self._convolve(light, transfer)))
         return pixels.reshape(*brightness.shape[:-2], *self.shape)
+
+    def _to_nodes(self, light: Tensor) -> Tensor:
+        """Each node takes light from the rays near it alone, so the products go band by band."""
+        rows = light.new_empty(len(light), self._nodes[0], light.shape[2])
+        for rays, nodes, block in self._bands[0]:
+            rows[:, nodes] = block.mT @ light[:, rays]
+        flat = rows.flatten(0, 1)
+        columns = [flat[:, rays] @ block for rays, _, block in self._bands[1]]
+        return torch.cat(columns, 1).unflatten(0, rows.shape[:2])
+
+    @cached_property
+    def _bands(self) -> list[list[tuple[slice, slice, Tensor]]]:
+        """For each axis, the blocks of its spread that are not zero."""
+
+        def block(spread: Tensor, start: int) -> tuple[slice, slice, Tensor]:
+            nodes = slice(start, start + _BAND)
+            reached = spread[:, nodes].any(1).nonzero()[:, 0].tolist()
+            rays = slice(reached[0], reached[-1] + 1)
+            return rays, nodes, spread[rays, nodes].contiguous()
+
+        spreads = self._spread_y, self._spread_x
+        return [[block(s, start) for start in range(0, s.shape[1], _BAND)] for s in spreads]
 
     def gather(self, pixels: Tensor) -> Tensor:
         """The transpose of `expose`: what each ray adds to a weighted sum of the pixels."""

@@ -10,7 +10,7 @@ from sbi_lens.physics.light.gaussians import along_axis, scattered
 from sbi_lens.physics.mass.power_law import per_row
 
 _SPACING = 1.8  # widths, between the Gaussians of one grid: their sum is then flat to 0.5%
-_WIDEST, _WIDEST_FOUND = 0.55, 0.6  # arcsec; wider light that no source led to is the lens's
+_WIDEST, _WIDEST_FOUND = 0.55, 0.12  # arcsec; wider light that no source led to is the lens's
 _SIGNIFICANT = 3.0  # sigma, for light that the last source lacked to count
 _LEAST_VISIBLE = 0.25  # signal to noise of a Gaussian at its prior's width
 _FIRST_STRENGTH, _TUNINGS = 0.4, 2
