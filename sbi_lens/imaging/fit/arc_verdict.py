@@ -16,8 +16,8 @@ from sbi_lens.imaging.fit.verdict import NO_ARCS
 
 _LEAST_EVIDENCE = 70.0  # in chi2; galaxies without arcs reach about 60
 _COUNTER_IMAGE, _SMOOTH_COUNTER_IMAGE = 4.5, 3.5  # sigma, with a flexible and a smooth source
-_MOST_STRAIN, _MOST_MISSING = 45.0, 12.0  # chi2 under the mass's prior; sigma
-_MOST_DRIFT, _MOST_UNSURE = 0.17, 0.08  # of the Einstein radius
+_MOST_STRAIN, _MOST_MISSING = 35.0, 12.0  # chi2 under the mass's prior; sigma
+_MOST_DRIFT, _MOST_LATE_DRIFT, _MOST_UNSURE = 0.17, 0.13, 0.08  # of the Einstein radius
 _RIVAL_APART, _RIVAL_BEHIND, _RIVAL_CLEARER = 0.1, 25.0, 2.0  # of the radius; chi2; a ratio
 _LEAST_POSITIVE = 0.92  # of the arcs' squared signal to noise
 _RING = 1.6  # Einstein radii
@@ -51,7 +51,7 @@ def chi2(joint: Joint, within: float = math.inf) -> float:
 
 def pulls(band: BandModel, share: float) -> torch.Tensor:
     """`share` of the noise that the fit assumes is a single pixel's own."""
-    variance = band.foreground.sigma**2 + (0.02 * band.arcs) ** 2
+    variance = band.foreground.pixel_sigma**2 + (0.02 * band.arcs) ** 2
     return (
         band.residuals
         / (variance - (1 - share**2) * band.cutout.noise**2).nan_to_num(math.inf).sqrt()
@@ -91,6 +91,7 @@ def fault(joint: Joint, finalists: list[Finalist], tolerances: Tolerances) -> st
     ]
     rivals = [radius for radius in rivals if abs(radius / whole - 1) > _RIVAL_APART]
     rivals += [start.simple_radius] * (abs(start.simple_radius / whole - 1) > _MOST_DRIFT)
+    rivals += [start.theta_e] * (abs(start.theta_e / whole - 1) > _MOST_LATE_DRIFT)
     if rivals:
         return (
             f"ambiguous: Einstein radii of {theta_e:.2f} and {rivals[0]:.2f} arcsec both fit. Add "

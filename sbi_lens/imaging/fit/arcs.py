@@ -70,8 +70,8 @@ def fit_arcs(
         if len(tried) == _FULL_FITS:
             break
     best = max(tried, key=lambda attempt: attempt.rank)
-    # A fit that passes by leaving the clearest images out is no better than the first.
-    if best.fault or best.counter_image < 0.7 * tried[0].counter_image:
+    # A fit that passes by straining, or by leaving the clearest images out, is no better.
+    if best.fault or best.joint.strained or best.counter_image < 0.7 * tried[0].counter_image:
         best = tried[0]
     fit = summarise(best.joint, best.fields[0], best.finalists, sampling.draws, random)
     return replace(fit, status=best.fault or fit.status)

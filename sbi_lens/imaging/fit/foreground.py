@@ -22,7 +22,9 @@ from sbi_lens.runtime.columns import Columns
 
 _WIDTH_RATIO, _RAY_SPACING, _MARGIN = 1.6, 0.11, 0.3
 _WIDEST = 0.7  # Gaussian, as a share of the radius that is fitted
-_LIGHT_ERROR, _CORE_ERROR = 0.005, 0.04  # of each pixel, as shares of the galaxy's light
+# Of each pixel, as shares of the galaxy's light. Spiral arms and dust are fainter than the first,
+# but coherent over many pixels. Taken for arcs, they would pull the mass with them.
+_LIGHT_ERROR, _CORE_ERROR, _PIXEL_ERROR = 0.015, 0.04, 0.005
 _EXCESS, _DEFICIT = 2.5, 5.0  # sigma, at which a smoothed residual halves its pixels' weight
 # How far real galaxies depart from their Gaussians, as a share of the light, by harmonic order.
 _DEPARTURES = {0: 0.08, 1: 0.02, 2: 0.06, 3: 0.01, 4: 0.03, 6: 0.012, 8: 0.006}
@@ -76,7 +78,10 @@ def fit_galaxy(
     widths = widths.to(cutout.image)
     near = (cutout.grid - position).abs() < 0.3 * reach  # its very centre may be masked
     top = max(float((cutout.image * near).max()), 5 * cutout.blank_noise) / cutout.pixel_scale**2
-    galaxy = Galaxy(name, position, 0.1, widths, 3 * top * camera.blur / widths, sets)
+    # A faint galaxy must not wander off to a bright image; but a masked centre is only guessed.
+    core = (cutout.grid - position).abs() < 1.5 * cutout.pixel_scale
+    wander = 0.05 + cutout.pixel_scale if cutout.good[core].all() else 0.5
+    galaxy = Galaxy(name, position, wander, widths, 3 * top * camera.blur / widths, sets)
     space, sky = Space(galaxy.parameters, widths.device), sky_patterns(cutout)
     scene = start.scene if isinstance(start, FittedGalaxy) else {}
     sigma = torch.hypot(cutout.noise, 0.03 * cutout.image)
@@ -108,7 +113,7 @@ def _bulge_and_disc(likelihood: ImageLikelihood, galaxy: Galaxy) -> Columns:
 def _robust_noise(likelihood: ImageLikelihood, solution: Solution, centre: complex) -> Tensor:
     cutout, light = likelihood.cutout, solution.image[0]
     left = cutout.image - light
-    sigma = torch.hypot(cutout.noise, light * light_error(cutout, centre))
+    sigma = torch.hypot(cutout.noise, light * (_PIXEL_ERROR + core_error(cutout, centre)))
     found = significance(left - likelihood.noise.explained(left), sigma, blob_width(cutout))
     return sigma * (1 + (found / torch.where(found > 0, _EXCESS, _DEFICIT)) ** 2).sqrt()
 
@@ -118,10 +123,10 @@ def blob_width(cutout: Cutout) -> float:
     return math.hypot(cutout.psf.core_sigma, 0.06 / cutout.pixel_scale)
 
 
-def light_error(cutout: Cutout, centre: complex) -> Tensor:
-    """The share of a galaxy's light by which each pixel may be off, whatever the patterns do."""
+def core_error(cutout: Cutout, centre: complex) -> Tensor:
+    """The share of a galaxy's light by which pixels at its centre may be off, beyond any pattern."""
     core = 1.5 * math.hypot(cutout.psf.core_sigma, 0.7) * cutout.pixel_scale
-    return _LIGHT_ERROR + _CORE_ERROR / (1 + ((cutout.grid - centre).abs() / core) ** 4)
+    return _CORE_ERROR / (1 + ((cutout.grid - centre).abs() / core) ** 4)
 
 
 def sky_patterns(cutout: Cutout) -> Tensor:
@@ -177,8 +182,16 @@ class Foreground:
 
     @cached_property
     def sigma(self) -> Tensor:
-        """The noise, with each pixel's own share of the galaxies' errors."""
-        own = self.lens_image * light_error(self.cutout, self.lens.centre)
+        """The noise that a fit assumes, with each pixel's own share of the galaxies' errors."""
+        return self._sigma(_LIGHT_ERROR)
+
+    @property
+    def pixel_sigma(self) -> Tensor:
+        """The same for judging single pixels."""
+        return self._sigma(_PIXEL_ERROR)
+
+    def _sigma(self, floor: float) -> Tensor:
+        own = self.lens_image * (floor + core_error(self.cutout, self.lens.centre))
         return (self.cutout.noise**2 + own**2 + (0.1 * (self.image - self.lens_image)) ** 2).sqrt()
 
     @cached_property

@@ -11,7 +11,7 @@ from sbi_lens.imaging.fit.field import Field
 from sbi_lens.imaging.fit.mass_prior import MassPrior
 from sbi_lens.imaging.fit.sharpening import Joint, coarse_model, extent, first_model
 
-_CLOSE, _CLOSE_GAIN, _MOST_FINALISTS = 0.82, 30.0, 3
+_CLOSE, _CLOSE_GAIN, _MOST_FINALISTS = (0.82, 0.55), 30.0, 3
 _SAME_RADIUS = 0.06
 _HOPELESS = 35.0  # a score that noise alone often reaches
 _NEIGHBOUR_PRICE, _SHARED_ERROR = 60.0, 0.05
@@ -39,7 +39,9 @@ def shortlist(
     ranked.sort(key=lambda pair: -pair[0] - 1e-3 * pair[1].score)
     best, chosen = ranked[0][0], ranked[:1]
     for support, each in ranked[1:]:
-        close = support > min(_CLOSE * best, best - _CLOSE_GAIN) and best > _HOPELESS
+        # Where blobs are left over, a smooth source may have paired the wrong images.
+        doubt = chosen[0][1].variant and abs(each.theta_e / chosen[0][1].theta_e - 1) < 0.2
+        close = support > min(_CLOSE[bool(doubt)] * best, best - _CLOSE_GAIN) and best > _HOPELESS
         if close and not any(_alike(each, other) for _, other in chosen):
             chosen.append((support, each))
     if variant := chosen[0][1].variant:

@@ -35,6 +35,7 @@ _COARSE, _FIRST = _Stage(150, 0.07, 5, 1.0), _Stage(180, 0.05, 6, 0.5)
 _LAST = (_Stage(250, 0.03, 6, 0.2), _Stage(320, 0.02, 6, 0.1))
 _OTHER_SLOPES, _SMOOTH = (-0.3, 0.3), 50  # from the prior's mean; Gaussians to start them with
 _VAGUE_SLOPE = 0.12  # an error above which the prior decides it, from any start
+_STRAIN_WEIGHT = 6.0
 _OTHER_SHAPES = (0.15, 0.15j, -0.15, -0.15j)  # from the ellipticity that the light suggests
 _STRAINED, _MISSING = 20.0, 5.0  # chi2 and sigma, above which a model is tried from other starts
 _MOST_PIXELS, _MOST_RAYS = 16_000, 64_000
@@ -86,8 +87,12 @@ class Joint:
         return -min(float(each.min()) for each in found)
 
     @property
+    def strained(self) -> bool:
+        return self.strain > _STRAINED
+
+    @property
     def troubled(self) -> bool:
-        return self.strain > _STRAINED or self.missing > _MISSING
+        return self.strained or self.missing > _MISSING
 
     @property
     def precision(self) -> Tensor:
@@ -170,11 +175,16 @@ def restarted(first: Joint, coarse: Joint) -> Joint:
 
 def _best(tried: list[Joint]) -> Joint:
     """A source that was laid for its start is not yet at its best, so the leaders get another."""
-    first, *rest = sorted(tried, key=lambda each: each.cost)
+    first, *rest = sorted(tried, key=_tempered)
     others = [each for each in rest if _differ(each.scene, first.scene)][:1]
     again = _FIRST._replace(calls=3)
     ended = [each.relaid(again.gaussians).fitted(again) for each in (first, *others)]
-    return min(ended, key=lambda each: each.cost)
+    return min(ended, key=_tempered)
+
+
+def _tempered(joint: Joint) -> float:
+    """A source that adapts makes a gain in chi2 cheap, so a strained prior counts for more."""
+    return joint.cost + _STRAIN_WEIGHT * joint.strain
 
 
 def _differ(first: Columns, second: Columns) -> bool:
@@ -251,7 +261,9 @@ def _spacing(cutout: Cutout, wanted: float) -> float:
 def _remeasured(band: BandModel, last: Grain) -> tuple[Foreground, Grain]:
     """The noise and the lens's light again, now that the arcs are out of the residuals."""
     cutout, foreground = band.cutout, band.foreground
-    quiet = cutout.good & (band.arcs < 3 * cutout.noise) & (foreground.sigma < 1.2 * cutout.noise)
+    quiet = (
+        cutout.good & (band.arcs < 3 * cutout.noise) & (foreground.pixel_sigma < 1.2 * cutout.noise)
+    )
     pulls = band.residuals / cutout.noise * last.scale
     grain = grain_of(pulls, quiet, cutout.psf.core_sigma, last)
     cutout = replace(cutout, noise=cutout.noise * grain.scale / last.scale)

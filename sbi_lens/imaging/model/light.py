@@ -80,7 +80,7 @@ class Galaxy(Light):
 
     name: str
     position: complex
-    wander: float  # the prior's width about that position
+    wander: float  # how far from there it may lie, along each axis
     widths: Tensor
     peaks: Tensor  # the prior's width for each Gaussian's central brightness
     sets: int = 1
@@ -89,7 +89,12 @@ class Galaxy(Light):
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         shapes = (pair(*self._shape(n), 0j, 0.3, 0.15, -0.6, 0.6) for n in range(self.sets))
-        place = pair(f"{self.name}_x", f"{self.name}_y", self.position, self.wander, 0.05)
+        place = [
+            Parameter(
+                f"{self.name}_{axis}", at, self.wander, 0.05, at - self.wander, at + self.wander
+            )
+            for axis, at in zip("xy", (self.position.real, self.position.imag), strict=True)
+        ]
         return (*place, *(parameter for shape in shapes for parameter in shape))
 
     def _shape(self, number: int) -> tuple[str, str]:
