@@ -38,9 +38,10 @@ def compare(folder, lenses):
     known = pd.read_csv(files[0], index_col="name").loc[ok["name"]].set_axis(ok.index)
     miss = ok[["theta_e", "gamma"]] - known.reindex(columns=["theta_e", "gamma"])
     off, pulls = (miss["theta_e"] / known["theta_e"]).abs(), miss["theta_e"] / ok["theta_e_err"]
+    wrong, errors = (off > 0.1) & (pulls.abs() > 3), ok["theta_e_err"] / ok["theta_e"]
     print(
-        f"  radii: {(off < 0.05).sum()} within 5%, {((off > 0.1) & (pulls.abs() > 3)).sum()} wrong, "
-        f"median {off.median():.1%} off with an error of {(ok['theta_e_err'] / ok['theta_e']).median():.1%}"
+        f"  radii: {(off < 0.05).sum()} within 5%, {wrong.sum()} wrong; in the median "
+        f"{off.median():.1%} off, with an error of {errors.median():.1%}"
     )
     if files[0].stem == "truth":
         print(
@@ -58,9 +59,7 @@ def bands(reference, folder):
     single = fitted(folder / "apart.csv", folder / "bands-apart").query("status == 'ok'")
     joint = fitted(reference / "dinos/bands.csv", folder / "bands-together").query("status == 'ok'")
     pairs = single.merge(single, on="lens").query("name_x < name_y")
-    print(
-        f"bands: {len(single)} of {len(table)} ok, {len(pairs)} pairs; {len(joint)} lenses together"
-    )
+    print(f"bands: {len(single)} of {len(table)} ok, {len(pairs)} pairs; {len(joint)} together")
     print(f"  together in a median of {joint['seconds'].median():.1f} s")
     for name in ("theta_e", "gamma", "e1", "gamma1"):
         error = f"{name}_err"
@@ -69,8 +68,8 @@ def bands(reference, folder):
         )
         ratio = joint.set_index("name")[error] / single.groupby("lens")[error].min()
         print(
-            f"  {name}: pulls {rms(pulls):.2f}, median error {single[error].median():.3f}; together, "
-            f"{ratio.median():.2f} of the best band's"
+            f"  {name}: pulls {rms(pulls):.2f}, median error {single[error].median():.3f}; "
+            f"together {ratio.median():.2f} of the best band's"
         )
 
 

@@ -135,7 +135,7 @@ def test_euclid_named_alone_gives_its_sharpest_band(save):
         "DES_G",
         "NIR_Y",
     ]
-    with pytest.raises(InputError, match="no image for band K. It has DES_G, VIS, NIR_Y"):
+    with pytest.raises(InputError, match=r"no image for band K\. It has DES_G, VIS, NIR_Y"):
         opened(image=file, name="A", band="K")
 
 

@@ -26,8 +26,8 @@ SCALE, PIXELS = 0.08, 70
 def ring(neighbours=0):
     lens = Lens.drawn(np.random.default_rng(5), theta_e=1.1)
     centre = complex(lens.mass[0][1]["center_x"], lens.mass[0][1]["center_y"])
-    source = [sersic(23.3, 0.12, 1.0, 0.1j, centre + 0.1 + 0.05j)]
-    source += [sersic(25.5, 0.03, 0.7, 0j, centre + place) for place in (0.2, 0.03 + 0.13j)]
+    source = [sersic(23.3, 0.12, 1.0, 0.1j, centre + 0.2 + 0.1j)]
+    source += [sersic(25.5, 0.03, 0.7, 0j, centre + place) for place in (0.3, 0.1 + 0.2j)]
     others = [sersic(22.5, 0.15, 1.5, 0.1 + 0j, centre + place) for place in (2.2j, 2.3 - 0.4j)]
     return Lens(lens.mass, lens.light + others[:neighbours], source)
 
@@ -141,7 +141,7 @@ def test_bands_are_registered_and_share_one_mass(tmp_path):
         peaks.append(band.middle + np.dot(offsets, band.steps))
     assert abs(peaks[0] - peaks[1]) < 0.02
 
-    with pytest.raises(InputError, match="column z_lens: .* differs from another band"):
+    with pytest.raises(InputError, match=r"column z_lens: .* differs from another band"):
         sbi_lens.info(pd.DataFrame([first, second | {"z_lens": 0.4}]))
     with pytest.raises(InputError, match="already has a band"):
         sbi_lens.info(pd.DataFrame([first, first]))

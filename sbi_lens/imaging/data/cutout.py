@@ -130,4 +130,4 @@ class Cutout:
             psf=psf,
             pixel_scale=factor * self.pixel_scale,
             centre=self.centre - self.pixel_scale * complex(spare_x, spare_y) / 2,
-        ).keeping(share > 0.7)
+        ).keeping(share >= 0.5)

@@ -12,6 +12,7 @@ from sbi_lens.imaging.data.filters import robust_scatter
 
 _OUTLYING = 5.0  # sigma
 _SHARPER = 0.45  # of a star's light beside its peak, which nothing on the sky can fall below
+_FLOOR = 0.25  # the quantile of the pixels around one that is taken for the light beneath it
 _DEAD = 0.5  # of the light around it, which a pixel must lack
 _UP, _RIGHT = torch.tensor([[0, 0, 1, -1], [1, -1, 0, 0]])
 _FEWEST_PAIRS, _LONGEST_LAG = 400, 4
@@ -57,18 +58,15 @@ def bad_pixels(cutout: Cutout) -> Tensor:
     """Cosmic rays and hot pixels, which are sharper than the PSF allows, and dead pixels."""
     image = cutout.image.new_tensor(cutout.filled)
     noise = cutout.noise * grain_of(image / cutout.noise, cutout.good, 1.0).scatter
-    around = _median(image, 2)
-    height, star = image - around, pad(cutout.psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
-    middle = len(star) // 2
-    star = star - _median(star, 2)[middle, middle]
-    beside = _SHARPER * float(
-        star[middle + _UP, middle + _RIGHT].reshape(2, 2).mean(1).min() / star.max()
-    )
-    sides = _sides(image) - around
-    hit = (beside * height - sides.amin(0) > 2.5 * noise) & (height > _OUTLYING * noise)
+    around, star = _quantile(image, 2, 0.5), pad(cutout.psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
+    middle, height, floor = len(star) // 2, image - around, _quantile(image, 2, _FLOOR)
+    star = star - _quantile(star, 2, _FLOOR)[middle, middle]
+    beside = star[middle + _UP, middle + _RIGHT].reshape(2, 2).mean(1).min() / star.max()
+    least = floor + _SHARPER * float(beside) * (image - floor)
+    hit = (least - _sides(image).amin(0) > noise) & (height > _OUTLYING * noise)
     hit &= height > _DEAD * around  # on bright light, a slight spike is the PSF's error
     hit |= (max_pool2d(hit[None].float(), 3, 1, 1)[0] > 0) & (height > 3 * noise + 0.3 * around)
-    lack = _median(image, 1).minimum(around) - image
+    lack = _quantile(image, 1, 0.5).minimum(around) - image
     sky = cutout.image[cutout.good].quantile(0.05)
     dead = lack > _OUTLYING * noise + _DEAD * (image + lack - sky)
     dead &= image < sky + _OUTLYING * noise  # a star's dark ring is dim, but not empty
@@ -82,6 +80,8 @@ def _sides(image: Tensor) -> Tensor:
     return torch.stack([torch.maximum(*pair) for pair in pairs])
 
 
-def _median(image: Tensor, reach: int) -> Tensor:
+def _quantile(image: Tensor, reach: int, share: float) -> Tensor:
+    """Of the pixels within `reach` of each."""
     edged, side = pad(image[None], (reach,) * 4, mode="replicate")[0], 2 * reach + 1
-    return edged.unfold(0, side, 1).unfold(1, side, 1).flatten(2).median(2).values
+    strips = edged.unfold(0, side, 1).unfold(1, side, 1).split(64)  # each is copied side^2 times
+    return torch.cat([s.flatten(2).kthvalue(math.ceil(share * side**2), 2).values for s in strips])

@@ -25,11 +25,10 @@ from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.random import Random
 
 
-def summarise(
-    joint: Joint, field: Field, finalists: list[Finalist], n: int, random: Random
-) -> LensFit:
+def summarise(joint: Joint, field: Field, winner: Finalist, n: int, random: Random) -> LensFit:
     lead, prior = joint.bands[0], joint.prior
-    wide = unconfined_draws(joint, finalists[0].start.simple_radius, n, random)
+    drift = winner.whole_radius(joint) - winner.start.simple_radius
+    wide = unconfined_draws(joint, drift, n, random)
     draws, effective = under_prior(wide, prior, n, random)
     light, light_draws = sersic_summary(lead, field, n, random)
     # A band's offset is in its picture, and is no part of the lens.

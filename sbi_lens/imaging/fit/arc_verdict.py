@@ -81,7 +81,7 @@ def fault(joint: Joint, finalists: list[Finalist], tolerances: Tolerances) -> st
             "unlikely mass: the arcs need a shape, a shear or a centre far from the light's. Look "
             "for a second deflector, or mask what is no arc"
         )
-    whole = finalists[0].theta_e if joint.mass.n_satellites else theta_e  # with their share
+    whole = finalists[0].whole_radius(joint)
     # One that lost on cost is still a rival if it shows a far clearer counter-image.
     clearer = _RIVAL_CLEARER * start.counter_image
     rivals = [

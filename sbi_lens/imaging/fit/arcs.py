@@ -25,6 +25,7 @@ from sbi_lens.runtime.random import Random
 _ATTEMPTS, _FULL_FITS = 4, 2
 # For usual lenses and for large ones: the radius looked at, and the Einstein radii tried.
 _USUAL, _LARGE = (3.4, (0.25, 2.3)), (6.5, (1.9, 4.5))
+_FINEST_PIXELS = 0.035  # arcsec; the source has no detail that smaller ones would show
 _OFF_CENTRE, _OUT_OF_REGISTER = 0.8, 0.15  # arcsec that a lens may usually lie from its place
 
 
@@ -52,6 +53,7 @@ def fit_arcs(
     random: Random,
 ) -> LensFit:
     """The band that shows the lens galaxy best leads, and the others are registered to it."""
+    observation = replace(observation, bands=tuple(map(_not_too_fine, observation.bands)))
     clearest = [prominence(band, _centres(band)[0]) for band in observation.bands]
     bands, stated = observation.led_by(clearest.index(max(clearest))), for_arcs(prior)
     tried = list[Attempt]()
@@ -73,8 +75,13 @@ def fit_arcs(
     # A fit that passes by straining, or by leaving the clearest images out, is no better.
     if best.fault or best.joint.strained or best.counter_image < 0.7 * tried[0].counter_image:
         best = tried[0]
-    fit = summarise(best.joint, best.fields[0], best.finalists, sampling.draws, random)
+    fit = summarise(best.joint, best.fields[0], best.finalists[0], sampling.draws, random)
     return replace(fit, status=best.fault or fit.status)
+
+
+def _not_too_fine(cutout: Cutout) -> Cutout:
+    factor = int(_FINEST_PIXELS / cutout.pixel_scale)
+    return cutout.binned(factor) if factor > 1 else cutout
 
 
 def _promising(candidate: Candidate, tried: list[Attempt]) -> bool:

@@ -75,7 +75,8 @@ def _middle(cutout: Cutout) -> Cutout:
 
 
 def _has_data(cutout: Cutout) -> bool:
-    return int(cutout.good.sum()) >= _LEAST_PIXELS
+    """Archives fill what they did not observe with zeros."""
+    return int((cutout.good & (cutout.image != 0)).sum()) >= _LEAST_PIXELS
 
 
 def _cleaned(cutout: Cutout) -> Cutout:

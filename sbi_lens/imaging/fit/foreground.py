@@ -124,7 +124,7 @@ def blob_width(cutout: Cutout) -> float:
 
 
 def core_error(cutout: Cutout, centre: complex) -> Tensor:
-    """The share of a galaxy's light by which pixels at its centre may be off, beyond any pattern."""
+    """The share of a galaxy's light by which pixels at its centre may be off."""
     core = 1.5 * math.hypot(cutout.psf.core_sigma, 0.7) * cutout.pixel_scale
     return _CORE_ERROR / (1 + ((cutout.grid - centre).abs() / core) ** 4)
 

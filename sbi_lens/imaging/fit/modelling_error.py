@@ -25,12 +25,15 @@ _OTHERS |= {"center_x": 0.005, "center_y": 0.005}
 _CANDIDATES = 20  # for each draw
 
 
-def unconfined_draws(fit: Joint, simple_radius: float, n: int, random: Random) -> Columns:
-    """From the Gaussian posterior, which may reach beyond the limits of the config's prior."""
+def unconfined_draws(fit: Joint, drift: float, n: int, random: Random) -> Columns:
+    """From the Gaussian posterior, which may reach beyond the limits of the config's prior.
+
+    `drift` is how far the Einstein radius moved from that with a smooth source.
+    """
     space, precision = fit.space, fit.precision
     mode, prior = space.points(fit.scene)[0], torch.diag(space.sigma**-2)
     own = precision - prior
-    widen = torch.eye(len(mode)).to(own) + own @ _covariance(fit, simple_radius)
+    widen = torch.eye(len(mode)).to(own) + own @ _covariance(fit, drift)
     pull = torch.linalg.solve(widen, own @ (mode - space.mean) + prior @ (mode - space.mean))
     covariance = torch.linalg.inv(torch.linalg.solve(widen, own) + prior)
     root = torch.linalg.cholesky((covariance + covariance.T) / 2)
@@ -38,7 +41,7 @@ def unconfined_draws(fit: Joint, simple_radius: float, n: int, random: Random) -
     return space.scenes(space.mean + covariance @ pull + normal @ root.T)
 
 
-def _covariance(fit: Joint, simple_radius: float) -> Tensor:
+def _covariance(fit: Joint, drift: float) -> Tensor:
     """An error of the slope or the radius drags all that is degenerate with it along."""
     names, formal = fit.space.names, torch.linalg.inv(fit.precision)
     theta_e, slopes = fit.scene["theta_e"].item(), formal.new_tensor(fit.slopes)
@@ -48,7 +51,7 @@ def _covariance(fit: Joint, simple_radius: float) -> Tensor:
         "gamma": math.hypot(_SLOPE * trouble, float(slopes.std(correction=0))),
         "theta_e": math.hypot(
             _RADIUS * trouble * theta_e,
-            _DRIFT * (theta_e - simple_radius),
+            _DRIFT * drift,
             _UNWEIGHED * min(fit.unweighed, 0.12 * theta_e),
         ),
     }

@@ -29,6 +29,10 @@ class Finalist:
     def theta_e(self) -> float:
         return self.fit.scene["theta_e"].item()
 
+    def whole_radius(self, last: Joint) -> float:
+        """The last model's Einstein radius, with any satellites' share as the others have it."""
+        return self.theta_e if last.mass.n_satellites else last.scene["theta_e"].item()
+
 
 def shortlist(
     fields: Sequence[Field], prior: MassPrior, radii: tuple[float, float], guess: float | None

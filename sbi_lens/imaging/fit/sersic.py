@@ -109,7 +109,8 @@ class SersicFitter:
         fault = verdict.pixel_fault(model, allowed_chi2(cutout, self.tolerances))
         fit, grain = self._finish(model.target, model.mode, fault, random), model.grain
         noise = {"noise_scale": grain.scatter, "noise_correlation": grain.correlation}
-        return _with_pixels(replace(fit, diagnostics=fit.diagnostics | noise), cutout, model.pulls)
+        measured = fit.diagnostics | ({} if cutout.exact_psf else noise)
+        return _with_pixels(replace(fit, diagnostics=measured), cutout, model.pulls)
 
     def _by_network(
         self,
