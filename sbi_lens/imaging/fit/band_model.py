@@ -23,7 +23,7 @@ from sbi_lens.runtime.columns import Columns
 
 _PSF_REACH = (0.8, 6.0)  # the larger of so many arcsec and core sigmas; wings beyond are smooth
 _FINEST = 0.018  # arcsec, for the source's Gaussians
-_BLANK_SHARE = 0.35
+_BLANK_SHARE = 0.35  # of the rays, which are taken to miss the source
 _ONE_IMAGE = 0.8  # Einstein radii in the source plane, beyond which no counter-image would show
 _TOLERATED = 3.5  # sigma, above which a patch of residuals loses weight
 

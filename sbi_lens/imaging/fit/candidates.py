@@ -22,7 +22,7 @@ from sbi_lens.runtime.columns import split
 
 _STARTS, _MOST_CANDIDATES, _DISTINCT = (14, 6), 5, 0.05
 _GAUSSIANS = (70, 110)  # in the source, stage by stage
-_SIMPLE_SAY = 0.4
+_SIMPLE_SAY = 0.4  # of a score
 _FORGIVEN = 0.75  # of a blob's chi2
 _UNSEEN, _SEEN = 2.0, 5.0  # sigma, for a counter-image
 

@@ -60,12 +60,10 @@ def _covariance(fit: Joint, drift: float) -> Tensor:
     )
     for name, sigma in dragging.items():
         if name in names:
-            column = formal[names.index(name)]
+            column = formal[axis := names.index(name)]
             # The others move with it, but by no more than a few of their own errors.
-            along = column * min(
-                sigma / column[names.index(name)], 2 / column[names.index(name)].sqrt()
-            )
-            along[names.index(name)] = sigma
+            along = column * min(sigma / column[axis], 2 / column[axis].sqrt())
+            along[axis] = sigma
             total += along * along[:, None]
     return total
 
@@ -73,6 +71,8 @@ def _covariance(fit: Joint, drift: float) -> Tensor:
 def under_prior(draws: Columns, prior: MassPrior, n: int, random: Random) -> tuple[Columns, float]:
     """n of them, under the config's prior in place of its Gaussian, and what they are worth."""
     log_weights = prior.correction(draws)
+    for radii in (values for name, values in draws.items() if name.endswith("_theta_e")):
+        log_weights[radii < 0] = -math.inf  # of satellites
     if not log_weights.isfinite().any():
         return take(draws, slice(n)), 0.0
     effective = 1 / float(log_weights.softmax(0).square().sum())
