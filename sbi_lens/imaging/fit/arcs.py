@@ -65,7 +65,7 @@ def fit_arcs(
         if tried and not _promising(chosen[0][1], tried):
             continue
         found = finalists(fields, chosen[: 1 if tried else None], mass_prior, tolerances.psf_error)
-        joint = found[0].fit
+        joint = found[0].fit.shelved()  # a copy, so that the finalist stays light
         if arc_verdict.shows_arcs(joint):
             joint = last_model(restarted(joint, found[0].coarse))
         tried.append(Attempt(fields, found, joint, arc_verdict.fault(joint, found, tolerances)))

@@ -65,7 +65,9 @@ def _covariance(fit: Joint, drift: float) -> Tensor:
             along = column * min(sigma / column[axis], 2 / column[axis].sqrt())
             along[axis] = sigma
             total += along * along[:, None]
-    return total
+    # Bands of one lens differ by these errors, so at most half of their variance is shared.
+    seen = formal.new_tensor([min(band.sides) for band in fit.bands]).clamp(min=1e-3)
+    return total * (1 + seen.square().sum() / seen.sum() ** 2) / 2
 
 
 def under_prior(draws: Columns, prior: MassPrior, n: int, random: Random) -> tuple[Columns, float]:

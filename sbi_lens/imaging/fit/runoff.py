@@ -66,7 +66,7 @@ def finalists(
     # Fine detail is easily overfitted, so the coarse verdict keeps half a vote.
     costs = [_cost(fit, fits) - support / 2 for fit, (support, _) in zip(fits, chosen, strict=True)]
     ended = [
-        Finalist(each, support, rough, fit, cost - min(costs))
+        Finalist(each, support, rough.shelved(), fit.shelved(), cost - min(costs))
         for (support, each), rough, fit, cost in zip(chosen, coarse, fits, costs, strict=True)
     ]
     return sorted(ended, key=lambda finalist: finalist.behind)

@@ -113,15 +113,25 @@ class Joint:
         slopes = self.slopes + (scene["gamma"].item(),) * (slope is None)
         return replace(self, bands=bands, quadratic=quadratic, slopes=slopes)
 
+    def shelved(self) -> "Joint":
+        """Without its basis images, which take most of a fit's memory and can be made again."""
+        bands = [band.with_mass(self.mass, self.scene) for band in self.bands]
+        return replace(self, bands=bands)
+
     def relaid(self, most: int) -> "Joint":
         return replace(self, bands=[band.relaid(most) for band in self.bands])
 
     def refreshed(
         self, foregrounds: Sequence[Foreground], stage: _Stage, spacing: float
     ) -> "Joint":
+        rays = _MOST_RAYS * min(1.5 / len(self.bands), 1)
         bands = [
             band.refreshed(
-                each, stage.gaussians, self.psf_error, stage.loose, _spacing(each.cutout, spacing)
+                each,
+                stage.gaussians,
+                self.psf_error,
+                stage.loose,
+                _spacing(each.cutout, spacing, rays),
             )
             for band, each in zip(self.bands, foregrounds, strict=True)
         ]
@@ -166,7 +176,7 @@ def restarted(first: Joint, coarse: Joint) -> Joint:
         other = replace(other, prior=prior).relaid(_COARSE.gaussians).fitted(_COARSE, slope)
         bands = zip(other.with_mass(first.mass).bands, first.bands, strict=True)
         carried = [band.like(model, _FIRST.gaussians) for band, model in bands]
-        return replace(first, bands=carried).fitted(_FIRST)
+        return replace(first, bands=carried).fitted(_FIRST).shelved()
 
     slope, free = prior.likeliest_slope, 0 < first.formal_error("gamma") < _VAGUE_SLOPE
     best = _best([first, *(again(slope + step, 0j) for step in _OTHER_SLOPES * free)])
@@ -250,11 +260,11 @@ def _fine(cutout: Cutout) -> Cutout:
     return cutout.binned(factor, 2 if cutout.psf.supersampling > 1 and core < factor else 1)
 
 
-def _spacing(cutout: Cutout, wanted: float) -> float:
+def _spacing(cutout: Cutout, wanted: float, rays: float) -> float:
     """A whole share of a pixel, and no finer than the PSF or the number of rays warrants."""
     pixel = cutout.pixel_scale
     wanted = max(wanted, 0.25 * cutout.psf.core_sigma * pixel)
-    most = max(int(math.sqrt(_MOST_RAYS / cutout.image.numel())), 1)
+    most = max(int(math.sqrt(rays / cutout.image.numel())), 1)
     return 1.001 * pixel / min(math.ceil(pixel / wanted), most, 3)
 
 
