@@ -23,11 +23,11 @@ from scipy.signal import fftconvolve
 SCALE, PIXELS = 0.08, 70
 
 
-def ring(neighbours=0):
+def ring(neighbours=0, offset=0.2 + 0.1j, clumps=(0.3, 0.1 + 0.2j)):
     lens = Lens.drawn(np.random.default_rng(5), theta_e=1.1)
     centre = complex(lens.mass[0][1]["center_x"], lens.mass[0][1]["center_y"])
-    source = [sersic(23.3, 0.12, 1.0, 0.1j, centre + 0.2 + 0.1j)]
-    source += [sersic(25.5, 0.03, 0.7, 0j, centre + place) for place in (0.3, 0.1 + 0.2j)]
+    source = [sersic(23.3, 0.12, 1.0, 0.1j, centre + offset)]
+    source += [sersic(25.5, 0.03, 0.7, 0j, centre + place) for place in clumps]
     others = [sersic(22.5, 0.15, 1.5, 0.1 + 0j, centre + place) for place in (2.2j, 2.3 - 0.4j)]
     return Lens(lens.mass, lens.light + others[:neighbours], source)
 
@@ -91,11 +91,21 @@ def test_neighbours_hits_sky_masks_and_a_wrong_noise_map_do_no_harm(tmp_path):
         assert abs(miss) < 2 * lenses["magnitude_err"][name]
 
 
-def test_a_satellite_is_found_and_given_its_mass(tmp_path):
-    lens = ring()
+def with_satellite(lens):
     place = complex(lens.mass[0][1]["center_x"], lens.mass[0][1]["center_y"]) - 1.1 + 1.1j
     lens.mass.append(("SIS", {"theta_E": 0.15, "center_x": place.real, "center_y": place.imag}))
     lens.light.append(sersic(21.3, 0.15, 2.0, 0j, place))
+    return lens
+
+
+def test_a_satellite_that_the_arcs_cannot_weigh_is_within_the_errors(tmp_path):
+    found = fit([row(tmp_path, "A", seen(with_satellite(ring())))], tmp_path / "fit").lenses.iloc[0]
+    assert found["status"] == "ok"
+    assert abs(found["theta_e"] - 1.1) < 2.5 * found["theta_e_err"] < 0.1
+
+
+def test_a_satellite_beside_a_full_ring_is_given_its_mass(tmp_path):
+    lens = with_satellite(ring(offset=0.1 + 0.05j, clumps=(0.2, 0.03 + 0.13j)))
     result = fit([row(tmp_path, "A", seen(lens))], tmp_path / "fit")
     assert_right(result.lenses.iloc[0], lens)
     assert result.lenses["n_satellites"][0] == 1

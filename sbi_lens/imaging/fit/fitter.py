@@ -1,6 +1,5 @@
 """One lens's bands to its posterior, with a verdict: chooses the source and the light to fit."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,9 +48,10 @@ class LensFitter:
         if first.status == OK or self.method == "neural":
             return first
         second = self._fit(observation, cutout, False, random)
-        if second.status == OK or first.status.startswith(verdict.NO_QUASAR):
-            return second
-        return min(first, second, key=lambda fit: fit.diagnostics.get("chi2", math.inf))
+        # Where both fail, the images looked like stars, so the quasar's fault is the one to tell.
+        return (
+            second if second.status == OK or first.status.startswith(verdict.NO_QUASAR) else first
+        )
 
     def _fit(self, whole: Observation, cutout: Cutout, quasar: bool, random: Random) -> LensFit:
         prior = self.prior.model_copy(update={"quasar": quasar})
