@@ -164,7 +164,7 @@ def test_slurm_simulates_and_fits_images_as_one_process_does(jobs, tmp_path, par
     jobs["prologue"] = [f"if mkdir {once}; then ({ending}) & fi"]
     there = sbi_lens.fit_images(store.path, out=tmp_path / "there", config=park, cluster=jobs)
     here = sbi_lens.fit_images(store.path, out=tmp_path / "here", config=park, workers=0)
-    assert there.lenses.equals(here.lenses)
+    assert there.lenses.drop(columns="seconds").equals(here.lenses.drop(columns="seconds"))
     assert len(list(tmp_path.glob("jobs/*/*.err"))) == 1 + 2
 
 
