@@ -1,7 +1,6 @@
 """Draws from near a mode: by importance sampling, or by MCMC where that is inefficient."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,16 +20,23 @@ _WALKERS, _STEPS = 64, 30
 
 
 class Density(Protocol):
-    """Its logarithm is minus half the squared `residuals`, which are costly, plus `correction`."""
+    """Its logarithm is the costly `marginal`, plus the cheap `correction`.
+
+    Minus half the squared `residuals` is close to the former, and shapes the proposal.
+    """
 
     def residuals(self, points: Tensor) -> Tensor: ...
+
+    def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
+        """It may be an unbiased estimate, before its log. Also gives the points, each with a draw
+        of any variables that were marginalised over as further columns."""
 
     def correction(self, points: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Draws:
-    points: Tensor  # of equal weight
+    points: Tensor  # of equal weight, as `marginal` completes them
     effective: float  # how many independent draws they are worth
     calls: int  # of the residuals
     method: str
@@ -40,9 +46,9 @@ def sample_near(
     density: Density, mode: Mode, effective: int, n: int, max_calls: int, random: Random
 ) -> Draws:
     """n draws, worth at least `effective` independent ones unless `max_calls` is reached first."""
-    space = _StraightSpace(density, mode)
+    space = _StraightSpace(density, mode, random)
     proposal = _adapt(space, random)
-    points, log_weights = [], []
+    points, wholes, log_weights = [], [], []
     while True:
         candidates, log_proposal = proposal.draw(_CANDIDATES, random)
         log_cheap = space.log_cheap(candidates) - log_proposal
@@ -50,18 +56,20 @@ def sample_near(
         chance = _chances(log_cheap, min(n, _CANDIDATES // 4))
         kept = random.uniform(_CANDIDATES) < chance
         points.append(candidates[kept])
-        log_weights.append(space.log_exact(points[-1]) - (log_proposal + chance.log())[kept])
+        log_exact, whole = space.log_exact(points[-1])
+        wholes.append(whole)
+        log_weights.append(log_exact - (log_proposal + chance.log())[kept])
         weights = torch.cat(log_weights)
         found, calls = _effective(weights), max(len(weights), 1)
         if found >= effective or not found or calls >= max_calls:
-            chosen = torch.cat(points)[resample(weights, n, random)] if found else candidates[:n]
-            return Draws(space.to_points(chosen), found, calls, "importance")
+            chosen = resample(weights, n, random) if found else slice(0)
+            return Draws(torch.cat(wholes)[chosen], found, calls, "importance")
         if len(points) > 1 and found < _LEAST_EFFICIENCY * calls:
             break
     walkers = torch.cat(points)[resample(0.7 * weights, _WALKERS, random)]
     chain, found, more = _run_chain(space, proposal, walkers, effective, max_calls - calls, random)
     chosen = chain[torch.linspace(0, len(chain) - 1, n).long()]
-    return Draws(space.to_points(chosen), found, calls + more, "mcmc")
+    return Draws(chosen, found, calls + more, "mcmc")
 
 
 class _StraightSpace:
@@ -71,7 +79,7 @@ class _StraightSpace:
     quadratic in those that bend more, so the map is one to one and leaves volumes unchanged.
     """
 
-    def __init__(self, density: Density, mode: Mode) -> None:
+    def __init__(self, density: Density, mode: Mode, random: Random) -> None:
         def bends(steps: Tensor) -> Tensor:
             ahead, behind = (
                 density.residuals(mode.point + s * steps) for s in (_STENCIL, -_STENCIL)
@@ -83,6 +91,7 @@ class _StraightSpace:
         order = own.norm(dim=1).argsort(descending=True)
         axes, own = mode.axes.T[order], own[order]
         self._density, self._point, self._axes = density, mode.point, axes
+        self._random, self._size = random, density.marginal(mode.point[None], random)[1].shape[1]
         rank, bent = torch.arange(len(axes), device=axes.device), min(_BENT_AXES, len(axes))
         first, second = torch.triu_indices(bent, bent, 1).to(rank)
         mixed = bends(axes[first] + axes[second]) - own[first] - own[second]
@@ -99,13 +108,16 @@ class _StraightSpace:
         normal = -(straight / self.widths).square().sum(1) / 2
         return _finite(normal + self._density.correction(self.to_points(straight)))
 
-    def log_exact(self, straight: Tensor) -> Tensor:
+    def log_exact(self, straight: Tensor) -> tuple[Tensor, Tensor]:
+        """And the density's own whole rows."""
         points = self.to_points(straight)
         values = _finite(self._density.correction(points))
+        whole = points.new_zeros(len(points), self._size)
         for rows in values.isfinite().nonzero()[:, 0].split(_WALKERS):
             if len(rows):
-                values[rows] -= self._density.residuals(points[rows]).square().sum(1) / 2
-        return _finite(values)
+                marginal, whole[rows] = self._density.marginal(points[rows], self._random)
+                values[rows] += marginal
+        return _finite(values), whole
 
 
 @dataclass(frozen=True)
@@ -156,9 +168,12 @@ def _run_chain(
     def move(points: np.ndarray, generator: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         return _crank_nicolson(reference, points, generator)
 
+    def log_prob_and_blobs(points: np.ndarray) -> np.ndarray:
+        return torch.column_stack(space.log_exact(walkers.new_tensor(points))).cpu().numpy()
+
     sampler = emcee.EnsembleSampler(
         *walkers.shape,
-        _on_arrays(space.log_exact, walkers),
+        log_prob_and_blobs,
         moves=emcee.moves.MHMove(move),
         vectorize=True,
     )
@@ -170,7 +185,8 @@ def _run_chain(
         found = float(np.nan_to_num(array_stats.ess(chain.T)).min())
         points, calls = walkers.new_tensor(chain).flatten(0, 1), sampler.iteration * _WALKERS
         if found >= effective or calls >= max_calls:
-            return points, found, calls
+            whole = sampler.get_blobs(discard=sampler.iteration // 3, flat=True)
+            return walkers.new_tensor(whole), found, calls
         reference = reference.updated(
             points, points.new_full(points.shape[:1], 1 / len(points)), 3 * found
         )
@@ -188,12 +204,6 @@ def _crank_nicolson(
     step = generator.uniform(0.1, 1, before.shape)
     new = np.sqrt(1 - step**2) * old + step * np.sqrt(variance) * generator.normal(size=old.shape)
     return mean + new @ root.T, shape * np.log((freedom + (new**2).sum(1)) / before[:, 0])
-
-
-def _on_arrays(
-    function: Callable[[Tensor], Tensor], like: Tensor
-) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda points: function(like.new_tensor(points)).cpu().numpy()
 
 
 def _chances(log_weights: Tensor, n: int) -> Tensor:

@@ -1,14 +1,16 @@
-"""Levenberg-Marquardt for a function that is cheap in batches and has no gradient."""
+"""The mode of squared residuals that are cheap in batches, and have no slopes of their own."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sbi_lens.inference.gauss_newton import Quadratic, descend
+
 Residuals = Callable[[Tensor], Tensor]  # rows of parameters to rows of residuals, in sigma
 
-_DAMPINGS = (0.0, 3.0, 30.0, 1e3, 3e4, 1e6)
 _DIFFERENCE = 0.25  # sigma: wide enough to step over kinks and single-precision rounding
 
 
@@ -26,7 +28,7 @@ class Mode:
 
     @property
     def chi2(self) -> float:
-        return float(self.residuals.square().sum())
+        return float(self.residuals.square().sum().nan_to_num(math.inf))
 
     @property
     def sigma(self) -> Tensor:
@@ -39,42 +41,34 @@ def minimise(
     scales: Tensor,
     axes: Tensor | None = None,
     tolerance: float = 0.1,
-    max_steps: int = 30,
+    calls: int = 40,
 ) -> Mode:
-    """Stops when a step gains less than `tolerance` in chi2, scaled up if the fit is poor.
+    """`descend`, with slopes by differences.
 
     `scales` are how far each parameter can move before the function bends. Differences are taken
     along the current principal axes, first those given, so that no degeneracy drowns in rounding.
     """
-    axes = torch.diag(0.01 * scales) if axes is None else axes
-    dampings = point.new_tensor(_DAMPINGS)[:, None]
-    residuals = function(point[None])[0]
-    for _ in range(max_steps):
-        mode, tightness = _linearise(function, point, residuals, axes, scales)
-        axes, trust = mode.axes, tightness / (tightness + dampings)
-        steps = -trust * (mode.slopes @ residuals)
-        first = function(point + steps @ axes.T)
-        # What each step missed by shows how the valley curves, and a second try follows it.
-        missed = (first - residuals - steps @ mode.slopes).nan_to_num(0.0, 0.0, 0.0)
-        bent = steps - trust * (missed @ mode.slopes.T)
-        tried = torch.cat([first, function(point + bent @ axes.T)])
-        chi2, best = tried.square().sum(1).nan_to_num(torch.inf).min(0)
-        gain = mode.chi2 - float(chi2)
-        if gain > 0:
-            point, residuals = point + axes @ torch.cat([steps, bent])[best], tried[best]
-        if not gain > tolerance * max(float(chi2) / len(residuals), 1) ** 2:
-            break
-    return Mode(point, axes, residuals, mode.slopes)
+    first, best = torch.diag(0.01 * scales) if axes is None else axes, list[Mode]()
+
+    def expand(points: Tensor) -> Quadratic:
+        mode, quadratic = _linearise(function, points[0], best[0].axes if best else first, scales)
+        best[:] = [min([*best, mode], key=lambda found: found.chi2)]
+        return quadratic
+
+    descend(expand, point[None], scales, lambda points: points, calls, tolerance)
+    return best[0]
 
 
 def _linearise(
-    function: Residuals, point: Tensor, residuals: Tensor, axes: Tensor, scales: Tensor
-) -> tuple[Mode, Tensor]:
-    """Also returns each new axis's precision, in units of the scales."""
+    function: Residuals, point: Tensor, axes: Tensor, scales: Tensor
+) -> tuple[Mode, Quadratic]:
     steps = axes * (0.2 / (axes / scales[:, None]).norm(dim=0)).clamp(max=_DIFFERENCE)
-    ahead, behind = function(torch.cat([point + steps.T, point - steps.T])).chunk(2)
+    found = function(torch.cat([point[None], point + steps.T, point - steps.T]))
+    residuals, (ahead, behind) = found[0].clone(), found[1:].chunk(2)
     slopes = torch.linalg.solve((steps / scales[:, None]).T, (ahead - behind).nan_to_num(0.0) / 2)
-    tightness, directions = torch.linalg.eigh(slopes @ slopes.T)
-    tightness = tightness.clamp(min=1e-4)
-    whiten = directions / tightness.sqrt()
-    return Mode(point, scales[:, None] * whiten, residuals, whiten.T @ slopes), tightness
+    normal = slopes @ slopes.T  # in units of the scales
+    tightness, directions = torch.linalg.eigh(normal)
+    whiten = directions / tightness.clamp(min=1e-4).sqrt()
+    mode = Mode(point.clone(), scales[:, None] * whiten, residuals, whiten.T @ slopes)
+    gradient, curvature = slopes @ residuals / scales, normal / scales.outer(scales)
+    return mode, Quadratic(point.new_tensor([mode.chi2]), gradient[None], curvature[None])

@@ -20,13 +20,16 @@ class Banana:
         x, y = points[:, :1], points[:, 1:2]
         return torch.cat([x, (y - x**2) / 0.01, (points[:, 2:] - 3) / 1e-4], 1)
 
+    def marginal(self, points, random):
+        return -self.residuals(points).square().sum(1) / 2, points
+
     def correction(self, points):
         return (points[:, 0] > self.limit).double().log()
 
 
 def draws_of(density, effective=1000):
     ones = torch.ones(8, dtype=torch.float64)
-    mode = minimise(density.residuals, 2 * ones, ones, tolerance=1e-6, max_steps=100)
+    mode = minimise(density.residuals, 2 * ones, ones, tolerance=1e-6, calls=100)
     assert mode.chi2 < 1e-4
     return sample_near(density, mode, effective, 4000, 100_000, Random(0, "test"))
 

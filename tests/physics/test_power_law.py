@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from sbi_lens.physics.distances import DAYS, time_delay_distance
 from sbi_lens.physics.lens_equation import find_images
 from sbi_lens.physics.light.sersic import Sersic, counts
-from sbi_lens.physics.mass.power_law import MASS, Rays, shoot
+from sbi_lens.physics.mass.power_law import MASS, Rays
 
 lenstronomy = pytest.importorskip("lenstronomy")
 
@@ -41,7 +41,7 @@ def brute_force(lens, source):
     """Newton's method from every triangle of a fine polar mesh that maps onto the source."""
     radii, angles = np.geomspace(0.02, 4, 500), np.linspace(0.01, 0.01 + 2 * np.pi, 1201)
     mesh = complexes(radii[:, None] * np.exp(1j * angles))[None]
-    miss = (torch.complex(*shoot(lens, mesh.real, mesh.imag))[0] - source).numpy()
+    miss = (Rays(lens, mesh).source[0] - source).numpy()
     starts = []
     for corner in (miss[1:, :-1], miss[:-1, 1:]):
         a, b, c = miss[:-1, :-1], corner, miss[1:, 1:]

@@ -57,6 +57,8 @@ class PixelNoise:
 
     def _pulls(self, images: Tensor) -> Tensor:
         flat = images.flatten(-2)
+        if len(self.used) == flat.shape[-1]:
+            return flat * self._weights
         return flat.gather(-1, self.used.expand(*flat.shape[:-1], -1)).mul_(self._weights)
 
     @cached_property

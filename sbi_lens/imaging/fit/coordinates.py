@@ -1,11 +1,12 @@
 """The vector in which one lens is fitted, chosen to make its posterior nearly Gaussian.
 
-Each image's position and magnitude are parameters of their own, so no solver runs inside a fit. The
+Each image's position is a parameter of its own, so no solver runs inside a fit. The
 source is placed relative to where the images' rays land, a shift that leaves volumes unchanged.
 Without a quasar the images are fixed `anchors`, near those of the source's centre.
 """
 
 import math
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -23,15 +24,23 @@ _OTHER_SCALE = 0.1
 
 
 class Coordinates:
-    def __init__(self, prior: ScenePrior, anchors: Tensor, image_columns: tuple[str, ...]) -> None:
-        n_images, image_columns = len(anchors), image_columns * prior.quasar
-        self._anchors = anchors
-        self.prior, self.names, self._independent = prior, prior.free, prior.independent
-        self._n_images, self._image_columns = n_images, image_columns
-        draws = self._plain(prior.sample(Random(0, "moments"), 2000))
-        self._mean, self._spread = draws.mean(0), draws.std(0)
-        every = self.names + [name for name in image_columns for _ in range(n_images)]
+    def __init__(self, prior: ScenePrior, anchors: Tensor, solved: Columns | None = None) -> None:
+        """`solved` is one row of what the likelihood solves for, and so the vector leaves out."""
+        self.prior, self._anchors, self._solved = prior, anchors, solved or {}
+        self._independent = prior.independent
+        self.names = [name for name in prior.free if name not in self._solved]
+        self._image_columns = ("image_x", "image_y") * prior.quasar
+        draws = prior.sample(Random(0, "moments"), 2000)
+        self.moments = {k: (float(v.mean()), float(v.std())) for k, v in draws.items()}
+        self._mean, self._spread = self._plain(draws).mean(0), self._plain(draws).std(0)
+        every = self.names + [name for name in self._image_columns for _ in anchors]
         self.scales = torch.tensor([_scale(name) for name in every], dtype=torch.float64)
+
+    def about(self, scene: Columns) -> "Coordinates":
+        """The same vector, with this scene's values of what is solved for."""
+        other = copy(self)
+        other._solved = {name: scene[name] for name in self._solved}
+        return other
 
     def point_of(self, scene: Columns) -> Tensor:
         offset = 0 * point(scene, "source")
@@ -46,9 +55,12 @@ class Coordinates:
         plain, images = points[:, : len(self.names)], points[:, len(self.names) :]
         scene = dict(zip(self.names, plain.T.contiguous(), strict=True))
         scene |= {name: scene[name].exp() for name in _LOGARITHMIC if name in scene}
+        scene |= {
+            k: v.to(points).expand(len(points), *v.shape[1:]) for k, v in self._solved.items()
+        }
         scene = self._independent.complete(scene)
         if self.prior.quasar:
-            scene |= dict(zip(self._image_columns, images.split(self._n_images, 1), strict=True))
+            scene |= dict(zip(self._image_columns, images.chunk(2, 1), strict=True))
         else:
             scene |= as_columns("image", self._anchors.repeat(len(points), 1))
         rays = quasar_rays(within_limits(scene))
@@ -60,7 +72,9 @@ class Coordinates:
         return (plain - self._mean.to(plain)) / self._spread.to(plain)
 
     def log_prior(self, scene: Columns) -> Tensor:
-        """The true prior's density in these coordinates."""
+        """The true prior's density in these coordinates, to within a constant."""
+        usual = (name for name in self._solved if name in self.moments)
+        scene = scene | {k: torch.full_like(scene[k], self.moments[k][0]) for k in usual}
         stretch = sum(scene[name].log() for name in _LOGARITHMIC if name in self.names)
         return (self.prior.log_prob(scene) + stretch).nan_to_num(-math.inf, neginf=-math.inf)
 

@@ -11,6 +11,7 @@ less what other amplitudes would absorb.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from scipy.optimize import nnls
@@ -30,6 +31,21 @@ from sbi_lens.runtime.random import Random
 _FEW = 48  # amplitudes, up to which H is summed in double precision
 _ROUNDING = 2e-6  # added to H's diagonal, as a share of it, where it is not
 _PROBES = 12
+_NO_LIMIT = 1e3  # of the prior's widths
+
+
+class AmplitudePrior(NamedTuple):
+    """For light whose basis is not already in units of its prior. Each is (scenes, amplitudes)."""
+
+    mean: Tensor
+    width: Tensor  # 0 holds one at its mean
+    least: Tensor | None = None  # the solution's limits
+
+    def values(self, amplitudes: Tensor) -> Tensor:
+        return self.mean + self.width * amplitudes
+
+    def units(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.width
 
 
 @dataclass(frozen=True)
@@ -41,8 +57,9 @@ class Solution:
     basis: Tensor  # on the rays
     design: Tensor  # A, as (scenes, amplitudes, pixels)
     root: Tensor  # H's Cholesky factor
-    amplitudes: Tensor
+    amplitudes: Tensor  # a, in units of their prior
     residuals: Tensor  # A^T a - d
+    factors: Tensor  # of the basis images
 
     @property
     def chi2(self) -> Tensor:
@@ -52,9 +69,13 @@ class Solution:
     def log_det(self) -> Tensor:
         return 2 * self.root.diagonal(dim1=1, dim2=2).log().sum(1)
 
+    @property
+    def covariance(self) -> Tensor:
+        return torch.cholesky_inverse(self.root)
+
     @cached_property
     def brightness(self) -> Tensor:
-        return torch.einsum("sk,skyx->syx", self.amplitudes, self.basis)
+        return torch.einsum("sk,skyx->syx", self.factors.float(), self.basis)
 
     @cached_property
     def image(self) -> Tensor:
@@ -79,20 +100,18 @@ class ImageLikelihood:
     def sight(self, scene: Columns) -> Sight:
         return Sight(scene, self.mass, self.cutout, self.camera)
 
-    def residuals(self, images: Tensor) -> Tensor:
-        """Of models whose amplitudes are already set."""
-        return self.noise.whiten(images - self.cutout.image)
-
     def solve(self, scene: Columns) -> Solution:
         """The last solution is kept, since a fit ends on the scene that is then looked at."""
         last = self._last[0].sight.scene if self._last else {}
         if last.keys() != scene.keys() or not all(torch.equal(last[k], scene[k]) for k in scene):
             self._last.clear()
-            sight = self.sight(scene)
-            basis = self.light.basis(sight)
-            design = self.noise.whiten(self.light.seen(sight, basis))
-            self._last.append(self._solved(sight, basis, design))
+            self._last.append(self.solve_under(scene, None))
         return self._last[0]
+
+    def solve_under(self, scene: Columns, prior: AmplitudePrior | None) -> Solution:
+        sight = self.sight(scene)
+        basis = self.light.basis(sight)
+        return self._solved(sight, basis, self.noise.whiten(self.light.seen(sight, basis)), prior)
 
     def tuned(self, scene: Columns) -> "ImageLikelihood":
         """With a flexible source's priors as wide as the evidence at this scene says."""
@@ -108,20 +127,31 @@ class ImageLikelihood:
         other._last.append(other._solved(solution.sight, basis, design))
         return other
 
-    def _solved(self, sight: Sight, basis: Tensor, design: Tensor) -> Solution:
-        few = design.shape[1] <= _FEW
+    def _solved(
+        self, sight: Sight, basis: Tensor, design: Tensor, prior: AmplitudePrior | None = None
+    ) -> Solution:
+        data, start = self.data, design.new_zeros(design.shape[:2], dtype=torch.float64)
+        floor = start if self.light.positive else None
+        if prior:  # solved about factors of 1, which are close, so that single precision will do
+            start = prior.units(torch.ones_like(start)).where(prior.width > 0, 0.0)
+            data = data - (prior.values(start).float()[:, None] @ design)[:, 0]
+            design *= prior.width.float()[..., None]
+            if prior.least is not None:
+                floor = prior.units(prior.least).where(prior.width > 0, -1.0).clamp(min=-_NO_LIMIT)
+        few = design.shape[1] <= _FEW and not prior
         rows = design.double() if few else design
-        normal, match = (rows @ rows.mT).double(), (rows @ self.data.to(rows)).double()
-        normal.diagonal(dim1=1, dim2=2).mul_(1 if few else 1 + _ROUNDING).add_(1)
-        if self.light.positive:
-            free = _above_zero(normal.nan_to_num_(0.0), match.nan_to_num_(0.0))
-            eye = torch.eye(free.shape[1]).to(normal)
-            normal, match = normal.where(free[:, None] & free[..., None], eye), match * free
+        normal, match = (rows @ rows.mT).double(), (data.to(rows)[..., None, :] @ rows.mT).double()
+        diagonal = normal.diagonal(dim1=1, dim2=2).mul_(1 if few else 1 + _ROUNDING)
+        match = (match + start[:, None] @ normal)[:, 0]
+        diagonal.add_(1)
+        amplitudes, root, free = _least_squares(normal, match, floor)
+        residuals = ((amplitudes - start).float()[:, None] @ design)[:, 0] - data
+        if free is not None:
             design *= free[..., None]
-        root = torch.linalg.cholesky_ex(normal).L
-        amplitudes = torch.cholesky_solve(match[..., None], root)[..., 0].float()
-        residuals = (amplitudes[:, None] @ design)[:, 0] - self.data
-        return Solution(self.light, sight, basis, design, root, amplitudes, residuals)
+        factors = prior.values(amplitudes) if prior else amplitudes
+        return Solution(
+            self.light, sight, basis, design, root, amplitudes.float(), residuals, factors
+        )
 
     def expand(self, space: Space, points: Tensor) -> Quadratic:
         """Minus twice the log likelihood, to second order about each point."""
@@ -178,11 +208,20 @@ def best_fit(
     return space.scenes(points), quadratic
 
 
-def _above_zero(normal: Tensor, match: Tensor) -> Tensor:
-    """Which amplitudes the best non-negative solution uses."""
-    if match.shape[1] == 1:
-        return match > 0
+def _least_squares(
+    normal: Tensor, match: Tensor, floor: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The a >= floor that minimises a H a - 2 match a; the Cholesky factor of H for those above
+    the floor; and which they are, unless all are."""
     root = torch.linalg.cholesky_ex(normal).L
+    amplitudes = torch.cholesky_solve(match[..., None], root)[..., 0]
+    if floor is None or (free := amplitudes > floor).all():
+        return amplitudes, root, None
+    match = match - (normal @ floor[..., None])[..., 0]
     targets = torch.linalg.solve_triangular(root, match[..., None], upper=False)[..., 0]
-    pairs = zip(root.mT.cpu().numpy(), targets.cpu().numpy(), strict=True)
-    return torch.stack([match.new_tensor(nnls(*pair, maxiter=1000)[0]) > 0 for pair in pairs])
+    for row in (~free.all(1) & free.any(1) & targets.isfinite().all(1)).nonzero()[:, 0]:
+        found = nnls(root[row].T.cpu().numpy(), targets[row].cpu().numpy(), maxiter=1000)[0]
+        free[row] = match.new_tensor(found) > 0
+    eye = torch.eye(free.shape[1]).to(normal)
+    root = torch.linalg.cholesky_ex(normal.where(free[:, None] & free[..., None], eye)).L
+    return floor + torch.cholesky_solve(match.where(free, 0.0)[..., None], root)[..., 0], root, free

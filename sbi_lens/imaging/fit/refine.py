@@ -11,7 +11,8 @@ from torch import Tensor
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.defects import Grain, grain_of
 from sbi_lens.imaging.data.noise import PixelNoise
-from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
+from sbi_lens.imaging.fit.coordinates import Coordinates
+from sbi_lens.imaging.fit.magnitudes import SOLVED
 from sbi_lens.imaging.fit.psf_errors import noise_around
 from sbi_lens.imaging.fit.settings import Tolerances
 from sbi_lens.imaging.fit.starts import sersic_likelihood, with_amplitudes, with_source_images
@@ -23,7 +24,8 @@ from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.runtime.columns import Columns
 
 _MOST_TRIES, _MOST_TENSION = 5, 30.0
-_VANISHED = 1.5  # magnitudes
+_VANISHED, _SETTLED = 1.5, 0.3  # magnitudes
+_LINEARISATIONS = 3
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
@@ -39,7 +41,7 @@ class Model:
 
     @cached_property
     def scene(self) -> Columns:
-        return within_limits(self.target.coordinates.scenes(self.mode.point[None])[0])
+        return self.target.best(self.mode.point)
 
     @property
     def pulls(self) -> Tensor:
@@ -120,17 +122,22 @@ def allowed_chi2(cutout: Cutout, tolerances: Tolerances) -> float:
     return 1.0 if cutout.exact_psf else tolerances.max_chi2
 
 
+def _coordinates(prior: ScenePrior, scene: Columns) -> Coordinates:
+    solved = {name: scene[name] for name in SOLVED if name in scene}
+    return Coordinates(prior, point(scene, "image")[0], solved)
+
+
 def _descend(cutout: Cutout, start: Columns, prior: ScenePrior, tolerances: Tolerances) -> Model:
-    coordinates = Coordinates(prior, point(start, "image")[0], PixelTarget.COLUMNS)
     noise = torch.hypot(cutout.noise, _FIRST_PIXEL_ERROR * cutout.image)
-    start_point = coordinates.point_of(with_amplitudes(cutout, start, noise))
+    start = with_amplitudes(cutout, start, noise)
+    coordinates = _coordinates(prior, start)
     # A double's outer image is its minimum, even if the start has it beyond a critical curve.
     radii = (point(start, "image")[0] - point(start, "center")).abs()
     parities = (radii - radii.flip(0)).sign() if len(radii) == 2 else None
     astrometry = max(_FIRST_ASTROMETRY, tolerances.astrometry)
     likelihood = sersic_likelihood(cutout, PixelNoise(noise))
     loose = PixelTarget(cutout, coordinates, astrometry, None, likelihood, parities)
-    rough = Model(loose, loose.mode_from(start_point, tolerance=10, max_steps=12))
+    rough = Model(loose, loose.mode_from(coordinates.point_of(start), tolerance=10, calls=20))
     return _polish(rough, tolerances) if prior.quasar else _polish_arcs(rough, tolerances)
 
 
@@ -143,17 +150,25 @@ def _polish(rough: Model, tolerances: Tolerances) -> Model:
         faint = cutout.good & (image - image.median() < _FAINT * cutout.noise)
         grain = grain_of((cutout.image - image) / cutout.noise, faint, cutout.psf.core_sigma)
         noise = noise_around(cutout, rough.scene, tolerances.psf_error, grain.scale)
-    coordinates, likelihood = rough.target.coordinates, sersic_likelihood(cutout, noise)
-    target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, likelihood)
-    return Model(target, target.mode_from(rough.mode.point, rough.mode.axes), grain)
+    model, likelihood = rough, sersic_likelihood(cutout, noise)
+    # The magnitudes' prior is only exact near those that it was linearised about.
+    for _ in range(_LINEARISATIONS):
+        before = model.scene
+        coordinates = model.target.coordinates.about(before)
+        target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, likelihood)
+        model = Model(target, target.mode_from(model.mode.point, model.mode.axes), grain)
+        moved = (model.scene[name] - before[name] for name in SOLVED[1:] if name in before)
+        if all(change.abs().max() < _SETTLED for change in moved):
+            break
+    return model
 
 
 def _polish_arcs(model: Model, tolerances: Tolerances) -> Model:
     """The source's cusp is rendered finely only near the anchors, so they follow its images."""
     for _ in range(_ANCHORINGS):
         scene = with_source_images(model.scene)
-        images, prior = point(scene, "image")[0], model.target.coordinates.prior
-        coordinates = Coordinates(prior, images, PixelTarget.COLUMNS)
+        images = point(scene, "image")[0]
+        coordinates = _coordinates(model.target.coordinates.prior, scene)
         moved = replace(model.mode, point=coordinates.point_of(scene))
         model = _polish(Model(replace(model.target, coordinates=coordinates), moved), tolerances)
         found = point(with_source_images(model.scene), "image")[0]

@@ -1,8 +1,4 @@
-"""A lens with Sersic light, with a quasar or without, from one band to its draws and its verdict.
-
-Its few amplitudes have the config's priors, which are not Gaussian. So the likelihood solves for
-them at the start, and the sampler marginalises over them along with all else.
-"""
+"""A lens with Sersic light, and perhaps a quasar, from one band to its draws and its verdict."""
 
 from dataclasses import dataclass, replace
 
@@ -121,7 +117,7 @@ class SersicFitter:
         errors: Tensor,
         random: Random,
     ) -> LensFit:
-        coordinates = Coordinates(self.prior, positions, NeuralTarget.COLUMNS)
+        coordinates = Coordinates(self.prior, positions)
         astrometry = self.tolerances.astrometry
         target = NeuralTarget(cutout, coordinates, astrometry, None, guide, positions, errors)
         fit = self._finish(target, target.mode_from(coordinates.point_of(start)), None, random)
@@ -134,10 +130,10 @@ class SersicFitter:
 
     def _finish(self, target: Target, mode: Mode, fault: str | None, random: Random) -> LensFit:
         """Adds the delays, and samples. A lens that fails keeps the Gaussian at its mode."""
-        sampling, coordinates = self.sampling, target.coordinates
+        sampling = self.sampling
         normal, diagnostics = random.normal(sampling.draws, len(mode.point)).double(), {}
-        points = mode.point + normal @ mode.axes.T
-        best, scenes = coordinates.scenes(mode.point[None])[0], coordinates.scenes(points)[0]
+        rows = target.around(mode, normal, random)
+        best, scenes = target.scenes(rows[:1])[0], target.scenes(rows[1:])[0]
         excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
         try:
             _stop_at(
@@ -153,15 +149,16 @@ class SersicFitter:
             if delays:
                 timed = target.mode_from(mode.point, mode.axes)
                 _stop_at(verdict.delay_fault(mode, timed))
-                mode = timed
+                mode, rows = timed, target.around(timed, normal, random)
             wanted = sampling.effective_draws
             draws = sample_near(target, mode, wanted, sampling.draws, sampling.max_renders, random)
             diagnostics = {"efficiency": draws.effective / draws.calls, "ess": draws.effective}
             diagnostics["mcmc"] = draws.method == "mcmc"
-            points, status = draws.points, verdict.sampling_fault(draws.effective, wanted) or OK
+            _stop_at(verdict.sampling_fault(draws.effective, wanted))
+            rows, status = torch.cat([rows[:1], draws.points]), OK
         except Unfit as reason:
             status = str(reason)
-        scenes = _in_order_of_arrival(target, torch.cat([mode.point[None], points]))
+        scenes = _in_order_of_arrival(target, rows)
         return LensFit(
             status, take(scenes, slice(1)), take(scenes, slice(1, None)), [], diagnostics
         )
@@ -178,9 +175,9 @@ def _stop_at(fault: str | None) -> None:
         raise Unfit(fault)
 
 
-def _in_order_of_arrival(target: Target, points: Tensor) -> Columns:
+def _in_order_of_arrival(target: Target, rows: Tensor) -> Columns:
     """The scenes with their distances, and their images in the order of the first row."""
-    scenes, rays = target.coordinates.scenes(points)
+    scenes, rays = target.scenes(rows)
     fermat = fermat_potentials(scenes, rays)
     order = fermat[0].argsort()
     scenes = {k: v[:, order] if v.ndim == 2 else v for k, v in within_limits(scenes).items()}

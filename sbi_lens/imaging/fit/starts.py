@@ -1,6 +1,5 @@
 """Guesses at which peaks are the quasar's images, each with a scene that makes them."""
 
-from dataclasses import replace
 from itertools import combinations
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.guide import Guide
-from sbi_lens.imaging.fit.likelihood import ImageLikelihood
+from sbi_lens.imaging.fit.likelihood import AmplitudePrior, ImageLikelihood
+from sbi_lens.imaging.fit.magnitudes import SHARED, rescaled
 from sbi_lens.imaging.fit.peaks import Peaks
 from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays, solve
 from sbi_lens.imaging.model.sersic_light import SersicScene
@@ -58,15 +58,20 @@ def starting_scenes(cutout: Cutout, guide: Guide, peaks: Peaks) -> list[Columns]
     cost += _UNEXPLAINED * (unmatched.amin(1) * weights).sum(1)
     cost += _UNEXPLAINED * (unmatched.amin(2) * strength / strength.amax(1, keepdim=True)).sum(1)
 
-    starts: list[Columns] = []
+    # How far each set's images lie, at most, from the nearest of each other set's.
+    gaps = (images[:, None, :, None] - images[None, :, None]).abs().nan_to_num(torch.inf).amin(3)
+    gaps = gaps.where(images.isfinite()[:, None], 0.0).amax(2)
+    alike = ((gaps < width / 2) & (number[:, None] == number)).tolist()
+    rows, sizes = list[int](), number.tolist()
     for row in cost.nan_to_num(torch.inf).argsort().tolist():
-        own = images[row : row + 1, : int(number[row])]
-        if own.shape[1] > 1 and not any(_alike(own, point(s, "image"), width) for s in starts):
-            starts.append(take(scenes, slice(row, row + 1)) | as_columns("image", own))
+        if sizes[row] > 1 and not any(alike[row][other] for other in rows):
+            rows.append(row)
     # The best double and the best quad are better second tries than a near twin of the first.
-    sizes = [start["image_x"].shape[1] for start in starts]
-    early = {0, *(sizes.index(n) for n in (2, MAX_IMAGES) if n in sizes)}
-    return [starts[i] for i in sorted(range(len(starts)), key=lambda i: i not in early)]
+    early = [*rows[:1], *(next((r for r in rows if sizes[r] == n), None) for n in (2, MAX_IMAGES))]
+    return [
+        take(scenes, slice(row, row + 1)) | as_columns("image", images[row : row + 1, : sizes[row]])
+        for row in sorted(rows, key=lambda row: row not in early)
+    ]
 
 
 def sersic_likelihood(cutout: Cutout, noise: PixelNoise) -> ImageLikelihood:
@@ -76,21 +81,15 @@ def sersic_likelihood(cutout: Cutout, noise: PixelNoise) -> ImageLikelihood:
 def with_amplitudes(cutout: Cutout, scene: Columns, noise: Tensor) -> Columns:
     """The scene with the magnitudes that fit the pixels best for its shapes."""
     quasar, gain = "quasar_mag" in scene, 2.5 * quasar_rays(scene).magnification.abs().log10()
-    guess = {"light_mag": scene["light_mag"][:, None], "host_mag": scene["host_mag"][:, None]}
-    guess |= {"image_mag": scene["quasar_mag"][:, None] - gain} if quasar else {}
-    scene = scene | {"image_mag": guess["image_mag"]} if quasar else scene
-    # Solved about the guess, so that its prior keeps a blended pair near it.
-    left = replace(cutout, image=cutout.image - cutout.camera.render(scene)[0])
-    change = ImageLikelihood(left, cutout.camera, PixelNoise(noise), SersicScene(_FLUX_ERROR))
-    factors = (1 + _FLUX_ERROR * change.solve(scene).amplitudes).clamp(min=_LEAST_SHARE)
-    magnitudes = torch.cat(list(guess.values()), 1) - 2.5 * factors.log10()
-    found = {"light_mag": magnitudes[:, 0], "host_mag": magnitudes[:, 1]}
-    images = (
-        {"image_mag": magnitudes[:, 2:], "quasar_mag": (magnitudes[:, 2:] + gain).mean(1)}
-        if quasar
-        else {}
-    )
-    return scene | found | images
+    scene = scene | {"image_mag": scene["quasar_mag"][:, None] - gain} if quasar else scene
+    # Solved about the guess, so that a blended pair stays near it.
+    mean = gain.new_ones(1, len(SHARED) + quasar * gain.shape[1])
+    prior = AmplitudePrior(mean, _FLUX_ERROR * mean)
+    prior.mean[:, 0], prior.width[:, 0] = scene["background"], 0.0
+    factors = sersic_likelihood(cutout, PixelNoise(noise)).solve_under(scene, prior).factors
+    factors[:, 1:].clamp_(min=_LEAST_SHARE)
+    scene = rescaled(scene, factors)
+    return scene | {"quasar_mag": (scene["image_mag"] + gain).mean(1)} if quasar else scene
 
 
 def likeliest_draw(cutout: Cutout, guide: Guide, random: Random) -> Columns:
@@ -128,9 +127,3 @@ def _through(guide: Guide, points: Tensor, weights: Tensor) -> tuple[Columns, Te
             normal = normal + change * (4 / change.norm(dim=1, keepdim=True)).clamp(max=1)
     chi2 = normal.square().sum(1) + miss[:, 0].square().sum(1)
     return take(scenes, slice(None, None, size + 1)), chi2
-
-
-def _alike(images: Tensor, others: Tensor, width: float) -> bool:
-    return images.shape == others.shape and bool(
-        (images.T - others).abs().amin(1).max() < width / 2
-    )

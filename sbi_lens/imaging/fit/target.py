@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,12 +13,20 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.fit.delays import Delays
 from sbi_lens.imaging.fit.guide import Guide
-from sbi_lens.imaging.fit.likelihood import ImageLikelihood
+from sbi_lens.imaging.fit.likelihood import AmplitudePrior, ImageLikelihood
+from sbi_lens.imaging.fit.magnitudes import (
+    SHARED,
+    MagnitudePrior,
+    detected,
+    flux_anomalies,
+    rescaled,
+)
 from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, point, quasar_rays, solve
 from sbi_lens.inference.least_squares import Mode, minimise
 from sbi_lens.physics.light.sersic import counts
 from sbi_lens.physics.mass.power_law import Rays
-from sbi_lens.runtime.columns import Columns
+from sbi_lens.runtime.columns import Columns, take
+from sbi_lens.runtime.random import Random
 
 _UNSEEN = 20.0  # the signal to noise below which a predicted image may be absent
 
@@ -46,13 +55,27 @@ class Target(ABC):
     def terms(self, points: Tensor) -> Columns:
         """The residuals by name, with those of the data first."""
         scene, rays = self.coordinates.scenes(points)
-        terms = self._data(scene, rays)
+        return self._data(scene, rays) | self._constraints(scene, rays)
+
+    def _constraints(self, scene: Columns, rays: Rays) -> Columns:
+        terms = Columns()
         if self.quasar:
             terms["rays"] = _flat((rays.source - point(scene, "source")[:, None]) / self.astrometry)
         terms["prior"] = self.coordinates.prior_pulls(scene)
         if self.delays:
             terms["delays"] = self.delays.residuals(fermat_potentials(scene, rays))
         return terms
+
+    def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
+        """The log density less `correction`, and whole rows, which `scenes` takes."""
+        return -self.residuals(points).square().sum(1) / 2, points
+
+    def around(self, mode: Mode, normal: Tensor, random: Random) -> Tensor:
+        """Whole rows: the mode's, and then its Gaussian's for each row of unit normals."""
+        return torch.cat([mode.point[None], mode.point + normal @ mode.axes.T])
+
+    def scenes(self, rows: Tensor) -> tuple[Columns, Rays]:
+        return self.coordinates.scenes(rows)
 
     def correction(self, points: Tensor) -> Tensor:
         """Puts the true prior in place of its Gaussian."""
@@ -72,20 +95,60 @@ class Target(ABC):
 
 @dataclass(frozen=True)
 class PixelTarget(Target):
-    COLUMNS = ("image_x", "image_y", "image_mag")
+    """The sky and the fluxes are solved for. A whole row is a point, and then their factors."""
 
     likelihood: ImageLikelihood
     parities: Tensor | None = None  # if given, an image of the other parity is led across
 
+    @cached_property
+    def _magnitudes(self) -> MagnitudePrior:
+        return MagnitudePrior(self.coordinates.prior, self.coordinates.moments)
+
+    def _linearised(self, scene: Columns, rays: Rays) -> tuple[AmplitudePrior, Tensor]:
+        anomalies = scene["image_x"][:, :0]
+        if self.quasar:
+            anomalies = flux_anomalies(scene, rays.magnification, self.parities)
+        return self._magnitudes.linearised(scene, anomalies), anomalies
+
     def _data(self, scene: Columns, rays: Rays) -> Columns:
-        pixels = self.likelihood.residuals(model_image(self.cutout, scene))
-        if not self.quasar:
-            return {"pixels": pixels}
-        gain = 0.4 * math.log(10) * (scene["quasar_mag"][:, None] - scene["image_mag"])
-        anomaly = gain - rays.magnification.abs().log()
-        if self.parities is not None:  # the logarithm is a wall at the critical curve
-            anomaly = self.parities * gain.exp() / rays.magnification - 1
-        return {"pixels": pixels, "fluxes": anomaly / self.coordinates.prior.flux_scatter}
+        prior = self._linearised(scene, rays)[0]
+        solution = self.likelihood.solve_under(within_limits(scene), prior)
+        shared, images = solution.amplitudes.tensor_split([len(SHARED)], 1)
+        fluxes = {"fluxes": images} if self.quasar else {}
+        return {"pixels": solution.residuals, "magnitudes": shared} | fluxes
+
+    def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
+        scene, rays = self.coordinates.scenes(points)
+        prior, anomalies = self._linearised(scene, rays)
+        solution = self.likelihood.solve_under(within_limits(scene), prior._replace(least=None))
+        factors, log_weight = self._magnitudes.weighted_draw(solution, prior, anomalies, random)
+        others = torch.cat(list(self._constraints(scene, rays).values()), 1).square().sum(1)
+        cost = solution.chi2 + solution.log_det + others
+        return log_weight - cost / 2, torch.cat([points, factors], 1)
+
+    def around(self, mode: Mode, normal: Tensor, random: Random) -> Tensor:
+        points = super().around(mode, normal, random)
+        scene, rays = self.coordinates.scenes(points)
+        prior = self._linearised(scene, rays)[0]
+        first = AmplitudePrior(*(part[:1] for part in prior if part is not None))
+        solution = self.likelihood.solve_under(within_limits(take(scene, slice(1))), first)
+        start, size = len(self.likelihood.noise.used), solution.amplitudes.shape[1]
+        own = random.normal(size, len(normal)).double()
+        own = torch.linalg.solve_triangular(solution.root[0].T, own, upper=True).T
+        amplitudes = solution.amplitudes + normal @ mode.slopes[:, start : start + size] + own
+        drawn = prior.mean[1:] + prior.width[1:] * amplitudes
+        return torch.cat([points, torch.cat([detected(solution, first), drawn])], 1)
+
+    def best(self, at: Tensor) -> Columns:
+        """The scene at one point, with the magnitudes that fit it."""
+        scene, rays = self.coordinates.scenes(at[None])
+        prior, scene = self._linearised(scene, rays)[0], within_limits(scene)
+        return rescaled(scene, detected(self.likelihood.solve_under(scene, prior), prior))
+
+    def scenes(self, rows: Tensor) -> tuple[Columns, Rays]:
+        points, factors = rows.tensor_split([len(self.coordinates.scales)], 1)
+        scene, rays = self.coordinates.scenes(points)
+        return rescaled(scene, factors), rays
 
     def _log_factor(self, scene: Columns, rays: Rays) -> Tensor:
         """Rays miss in the source plane, and positions are in the image plane."""
@@ -96,8 +159,6 @@ class PixelTarget(Target):
 
 @dataclass(frozen=True)
 class NeuralTarget(Target):
-    COLUMNS = ("image_x", "image_y")
-
     guide: Guide
     positions: Tensor
     position_errors: Tensor

@@ -20,10 +20,11 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
 from sbi_lens.imaging.data.psf import Psf, blur
-from sbi_lens.imaging.model.interpolation import shares, stars
+from sbi_lens.imaging.model.interpolation import coarse_stars, shares, stars
+from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.scene import galaxy, point
 from sbi_lens.physics.light.sersic import counts
-from sbi_lens.physics.mass.power_law import per_row, shoot
+from sbi_lens.physics.mass.power_law import per_row
 from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split
 from sbi_lens.runtime.devices import CPU
 
@@ -164,14 +165,18 @@ class Camera:
 
         Each is there if the scenes have its magnitude.
         """
-        galaxies = {name: f"{name}_mag" for name in _GALAXIES if f"{name}_mag" in scenes}
-        found = [self._convolve(self._light(scenes, [name]), self._transfer) for name in galaxies]
-        if "image_mag" in scenes:
-            images, flux = self._quasar(scenes)
-            for image, own in zip(images.split(1, 1), flux.split(1, 1), strict=True):
-                dark = found[0].new_zeros(len(own), *self._nodes)
-                found.append(self._blurred(dark, image, own, self._kernel[None], self._transfer))
-        return torch.stack([self._bin(samples) for samples in found], 1)
+        galaxies = [name for name in _GALAXIES if f"{name}_mag" in scenes]
+        number = len(galaxies) + (scenes["image_mag"].shape[1] if "image_mag" in scenes else 0)
+        pixels = self._x.new_empty(n_rows(scenes), number, *self.shape)
+        batches = zip(pixels.split(self.batch_size), split(scenes, self.batch_size), strict=True)
+        for parts, scene in batches:
+            for n, name in enumerate(galaxies):
+                parts[:, n] = self._bin(self._convolve(self._light(scene, [name]), self._transfer))
+            if "image_mag" in scene:
+                images, flux = self._quasar(scene)
+                stars = self._bin(self._stars(images, self._kernel[None], self._accurate))
+                torch.mul(stars, flux[..., None, None], out=parts[:, len(galaxies) :])
+        return pixels
 
     def _render(self, scene: Columns) -> Tensor:
         kernel, transfer = self._kernel[None], self._transfer
@@ -181,27 +186,23 @@ class Camera:
         light = self._light(scene, _GALAXIES)
         if "image_mag" not in scene:
             return self._convolve(light, transfer)
-        return self._blurred(light, *self._quasar(scene), kernel, transfer)
-
-    def _quasar(self, scene: Columns) -> tuple[Tensor, Tensor]:
-        flux = counts(scene["image_mag"], self.zero_point)
-        return point(scene, "image").nan_to_num(0.0), flux.nan_to_num(0.0)
-
-    def _blurred(
-        self, light: Tensor, images: Tensor, flux: Tensor, kernel: Tensor, transfer: Tensor
-    ) -> Tensor:
+        images, flux = self._quasar(scene)
         if not self._accurate:
             return self._convolve(self._add_points(light, images, flux), transfer)
         quasars = (self._stars(images, kernel) * flux[..., None, None]).sum(1)
         return quasars.add_(self._convolve(light, transfer))
+
+    def _quasar(self, scene: Columns) -> tuple[Tensor, Tensor]:
+        flux = counts(scene["image_mag"], self.zero_point)
+        return point(scene, "image").nan_to_num(0.0), flux.nan_to_num(0.0)
 
     def _lens_light(self, scene: Columns, x: Tensor, y: Tensor) -> Tensor:
         centre = per_row(_light_centre(scene), x)
         return galaxy(scene, "light", self.zero_point).brightness(x - centre.real, y - centre.imag)
 
     def _host_light(self, scene: Columns, x: Tensor, y: Tensor) -> Tensor:
-        centre, source = per_row(point(scene, "center"), x), per_row(point(scene, "source"), x)
-        x, y = shoot(scene, x - centre.real, y - centre.imag)
+        source = per_row(point(scene, "source"), x)
+        x, y = Mass.of(scene).shoot(scene, x, y)
         host = galaxy(scene, "host", self.zero_point)
         return host.brightness(x.sub_(source.real), y.sub_(source.imag))
 
@@ -242,9 +243,10 @@ class Camera:
     def _place(self, positions: Tensor, axis: int) -> Tensor:
         return (positions - self._origin[axis]) / self._step
 
-    def _stars(self, positions: Tensor, kernel: Tensor) -> Tensor:
+    def _stars(self, positions: Tensor, kernel: Tensor, accurate: bool = True) -> Tensor:
+        copies = stars if accurate else coarse_stars
         rows, columns = (self._place(positions.imag, 0), self._place(positions.real, 1))
-        return stars(kernel, rows - self._margin, columns - self._margin, self._samples)
+        return copies(kernel, rows - self._margin, columns - self._margin, self._samples)
 
     def _convolve(self, light: Tensor, transfer: Tensor) -> Tensor:
         whole = torch.fft.irfft2(torch.fft.rfft2(light, self._canvas).mul_(transfer), self._canvas)

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _SINC_REACH = 6  # samples
 
@@ -46,6 +47,20 @@ def stars(kernel: Tensor, rows: Tensor, columns: Tensor, shape: tuple[int, int])
     grid = moved.new_zeros(*rows.shape, (shape[0] + 2) * (shape[1] + 2))
     grid.scatter_(-1, nodes.flatten(-2), moved.flatten(-2))
     return grid.unflatten(-1, (shape[0] + 2, -1))[..., 1:-1, 1:-1]
+
+
+def coarse_stars(kernel: Tensor, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
+    """As `stars`, for one kernel that is interpolated linearly."""
+    height, width = shape[0] + 1, shape[1] + 1
+    padded = pad(kernel[0], (width, width, height, height))
+    windows = padded.unfold(0, height, 1).unfold(1, width, 1)
+    top, left = (
+        (n + kernel.shape[-1] // 2 - 1 - places.floor()).clamp(0, most - 1).long()
+        for places, n, most in zip((rows, columns), (height, width), windows.shape, strict=False)
+    )
+    moved = windows[top, left]
+    moved = moved[..., 1:, :].lerp(moved[..., :-1, :], (rows % 1)[..., None, None])
+    return moved[..., 1:].lerp(moved[..., :-1], (columns % 1)[..., None, None])
 
 
 def _shift(places: Tensor, size: int) -> Tensor:

@@ -4,6 +4,7 @@ import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count, takewhile
 
 import torch
 from torch import Tensor
@@ -154,8 +155,12 @@ class Mass:
     @classmethod
     def of(cls, scene: Mapping[str, object]) -> "Mass":
         """With the components whose columns a scene has."""
-        optional = [Multipole(3), Multipole(4), *map(Satellite, range(1, len(scene)))]
-        return cls().plus(*(part for part in optional if part.parameters[0].name in scene))
+
+        def present(part: MassComponent) -> bool:
+            return next(iter(part.spins))[0] in scene
+
+        multipoles = filter(present, (Multipole(3), Multipole(4)))
+        return cls().plus(*multipoles, *takewhile(present, map(Satellite, count(1))))
 
     def plus(self, *more: MassComponent) -> "Mass":
         return Mass((*self.components, *more))
@@ -175,7 +180,7 @@ class Mass:
         for part in self.components[1:]:
             more_x, more_y = part.deflection(scene, x, y)
             along_x, along_y = along_x.add_(more_x), along_y.add_(more_y)
-        return x - along_x, y - along_y
+        return torch.sub(x, along_x, out=along_x), torch.sub(y, along_y, out=along_y)
 
     def landing(self, scene: Columns, positions: Tensor) -> Tensor:
         """`shoot` for one scene, and complex positions of any shape."""

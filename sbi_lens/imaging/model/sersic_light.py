@@ -18,14 +18,13 @@ class CuspyLight(Light):
         return basis
 
 
-@dataclass(frozen=True)
 class SersicScene(CuspyLight):
-    """The lens's light, the source and each quasar image, at the magnitudes that a scene has."""
-
-    gain: float = 1.0  # the prior's width, over those fluxes
+    """A blank pixel's noise of sky; then the lens's light, the source and each quasar image, at
+    the magnitudes that a scene has."""
 
     def basis(self, sight: Sight) -> Tensor:
-        return self.gain * sight.camera.parts(sight.single)
+        parts = sight.camera.parts(sight.single)
+        return torch.cat([torch.full_like(parts[:, :1], sight.cutout.blank_noise), parts], 1)
 
 
 @dataclass(frozen=True)

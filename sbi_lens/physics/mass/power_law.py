@@ -68,16 +68,6 @@ def _series_terms(e_squared: Tensor) -> int:
     return math.ceil(math.log(_SERIES_ERROR[e_squared.dtype]) / math.log(largest))
 
 
-def shoot(lens: Lens, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Where rays through these positions meet the source plane."""
-    alpha_x, alpha_y, _ = galaxy_deflection(lens, x, y)
-    gamma1, gamma2 = per_row(lens["gamma1"], x), per_row(lens["gamma2"], x)
-    return (
-        linear(x, y, 1 - gamma1, -gamma2).sub_(alpha_x),
-        linear(x, y, -gamma2, 1 + gamma1).sub_(alpha_y),
-    )
-
-
 class Rays:
     """The lens mapping and its derivatives at a few positions, as complex numbers x + iy."""
 
