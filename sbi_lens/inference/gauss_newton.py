@@ -1,5 +1,6 @@
 """Damped Gauss-Newton from many starts at once, for a cost that brings its own slopes."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 _DAMPINGS = torch.cat([torch.zeros(1), torch.logspace(-1, 9, 51)]).double()
+_LEAST_SHARE = 0.003  # of the cost: a gain that even the poorest fit goes on for
 
 
 class Quadratic(NamedTuple):
@@ -30,18 +32,21 @@ def descend(
     confine: Callable[[Tensor], Tensor],
     calls: int,
     tolerance: float,
+    good_cost: float = math.inf,
 ) -> tuple[Tensor, Quadratic]:
     """Each row's best point after at most `calls` of `expand`, and the quadratic there.
 
     Steps keep within a trust region, in units of `scales`. A row stops once its next step is
-    expected to gain less than `tolerance`.
+    expected to gain less than `tolerance`, which is wider for a fit above a good one's cost.
     """
     points = confine(points).clone()
     best, reach = expand(points), torch.ones_like(points[:, 0])
     best.cost.nan_to_num_(torch.inf)
     for _ in range(calls - 1):
         step, expected = _trusted_step(best, points, scales, confine, reach)
-        rows = (expected > tolerance).nonzero()[:, 0]
+        poorness = (best.cost / good_cost).nan_to_num(1.0, 1.0).clamp(min=1)
+        worthwhile = (tolerance * poorness**2).minimum(_LEAST_SHARE * best.cost)
+        rows = (expected > worthwhile.clamp(min=tolerance)).nonzero()[:, 0]
         if not len(rows):
             break
         tried = expand(points[rows] + step[rows])

@@ -55,7 +55,8 @@ def minimise(
         best[:] = [min([*best, mode], key=lambda found: found.chi2)]
         return quadratic
 
-    descend(expand, point[None], scales, lambda points: points, calls, tolerance)
+    n_residuals = function(point[None]).shape[1]
+    descend(expand, point[None], scales, lambda points: points, calls, tolerance, n_residuals)
     return best[0]
 
 

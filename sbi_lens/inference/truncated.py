@@ -1,8 +1,10 @@
 """Draws from a correlated Gaussian that has limits."""
 
+import math
+
 import torch
 from torch import Tensor
-from torch.special import ndtr, ndtri
+from torch.special import erfc, ndtri
 
 from sbi_lens.runtime.random import Random
 
@@ -21,7 +23,7 @@ def draw_within(
     for n in range(mean.shape[1]):
         first, last = ((limit[:, n] - drawn[:, n]) / root[:, n, n] for limit in (low, high))
         side = torch.where(first > 0, -1.0, 1.0)  # only the lower tail is precise
-        first, last = ndtr(side * first), ndtr(side * last)
+        first, last = (erfc(-side * limit / math.sqrt(2)) / 2 for limit in (first, last))
         drawn += root[:, :, n] * (side * ndtri(first.lerp(last, shares[:, n])))[:, None]
         log_weight += (last - first).abs().log()
     return drawn, log_weight

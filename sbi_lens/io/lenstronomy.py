@@ -20,7 +20,7 @@ def to_lenstronomy(scene: Columns, cutout: Cutout) -> dict[str, Any]:
     value: dict[str, Any] = {name: values[0].tolist() for name, values in scene.items()}
     centre, zero_point = (
         point(scene, "center").item(),
-        cutout.zero_point - 2.5 * np.log10(origin.gain),
+        cutout.file_zero_point,
     )
 
     def sersic(name: str, offset: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Reads and checks any input or artefact, and says what it holds."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +97,7 @@ def _facts(band: Cutout) -> dict[str, Any]:
         "band": origin.band,
         "pixels": "{} x {}".format(*origin.shape),
         "pixel_scale": band.pixel_scale,
-        "zero_point": band.zero_point - 2.5 * math.log10(origin.gain),
+        "zero_point": band.file_zero_point,
         "noise": origin.noise_kind,
         "used": float(band.good.float().mean()),
         "other_bands": " ".join(origin.other_bands),

@@ -122,3 +122,12 @@ def test_missing_wings_start_at_every_edge_of_an_off_centre_stamp():
     psf = Psf.from_pixels(hst_like(SCALE)[22:48, 22:48])  # 10 pixels one way, and 15 the other
     wings = psf.missing_wings(torch.tensor([-9, -11, -11j, 14, 16, 16j]))[1]
     assert (wings > 1e-5).tolist() == [False, True, True, False, True, True]
+
+
+@pytest.mark.parametrize("rendering", ["accurate", "coarse"])
+def test_a_scenes_parts_add_up_to_it(scenes, rendering):
+    camera = Camera((64, 64), SCALE, 25.0, Psf.from_pixels(hst_like(SCALE)), rendering)
+    few = take(scenes, slice(6))
+    whole, parts = camera.render(few), camera.parts(few)
+    assert parts.shape[1] == 2 + few["image_mag"].shape[1]
+    assert (parts.sum(1) - whole).abs().max() < 1e-4 * whole.max()

@@ -15,13 +15,16 @@ from sbi_lens.imaging.data.defects import bad_pixels, grain_of
 from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.data.psf import Psf
 from sbi_lens.imaging.data.registration import Origin
-from sbi_lens.imaging.fit.likelihood import ImageLikelihood, best_fit
+from sbi_lens.imaging.fit.likelihood import AmplitudePrior, ImageLikelihood, best_fit
+from sbi_lens.imaging.fit.starts import sersic_likelihood
+from sbi_lens.imaging.mocks.cutouts import mock_cutout
 from sbi_lens.imaging.model.light import CompactSource, Galaxy
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.parameters import Parameter, Space
 from sbi_lens.imaging.model.source import FlexibleSource
 from sbi_lens.inference.gauss_newton import Quadratic, descend
 from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.simulator import simulate_rows
 
 TRUTH = {"theta_e": 0.9, "gamma": 2.0, "e1": 0.1, "gamma2": 0.03, "source_x": 0.1}
 SOURCE = CompactSource(300.0, 0.05)
@@ -169,3 +172,24 @@ def test_gauss_newton_follows_a_curved_valley_to_a_limit_within_its_calls():
     calls.clear()
     descend(rosenbrock, starts, scales, lambda points: points, 4, 0.0)
     assert len(calls) == 4
+
+
+def test_amplitudes_under_a_prior_of_their_own_are_marginalised_exactly(park):
+    simulator = park.simulator("survey")
+    mock = simulate_rows(simulator, 0, 0, 1)
+    cutout = mock_cutout(simulator, mock).circle(0j, 1.2)
+    truth = {k.removeprefix("true_"): v.double() for k, v in mock.items() if k[:5] == "true_"}
+    likelihood, found, expected = sersic_likelihood(cutout, PixelNoise(cutout.noise)), [], []
+    mean = torch.tensor([[0.2, 1.1, 0.9, 1.05, 1.0, 0.95, 1.0]]).double()
+    prior = AmplitudePrior(mean, 0.3 * mean)
+    for scene in (truth, truth | {"gamma": truth["gamma"] + 0.05}):
+        solution = likelihood.solve_under(scene, prior)
+        rows = (solution.basis[0] / cutout.noise)[:, cutout.good].double().numpy()
+        spread = rows * prior.width.numpy().T
+        density = multivariate_normal(
+            mean[0].numpy() @ rows, spread.T @ spread + np.eye(rows.shape[1])
+        )
+        expected.append(-2 * density.logpdf((cutout.image / cutout.noise)[cutout.good].numpy()))
+        found.append((solution.chi2 + solution.log_det).item())
+    assert abs(expected[1] - expected[0]) > 2
+    assert found[1] - found[0] == pytest.approx(expected[1] - expected[0], abs=0.1)

@@ -143,7 +143,7 @@ def _geometry(band: Cutout) -> dict[str, Any]:
     return {
         "band": origin.band,
         "pixel_scale": band.pixel_scale,
-        "zero_point": band.zero_point - 2.5 * math.log10(origin.gain),
+        "zero_point": band.file_zero_point,
         "gain": origin.gain,
         "centre": [band.centre.real, band.centre.imag],
         "middle": origin.middle,

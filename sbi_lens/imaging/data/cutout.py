@@ -58,6 +58,11 @@ class Cutout:
             **rays,
         )
 
+    @property
+    def file_zero_point(self) -> float:
+        """For the pixels in the unit of their file."""
+        return self.zero_point - 2.5 * math.log10(self.origin.gain)
+
     @cached_property
     def good(self) -> Tensor:
         return self.noise.isfinite()

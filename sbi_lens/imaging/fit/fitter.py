@@ -12,13 +12,15 @@ from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit import verdict
 from sbi_lens.imaging.fit.arcs import fit_arcs
 from sbi_lens.imaging.fit.lens_fit import LensFit
-from sbi_lens.imaging.fit.peaks import shows_quasar
+from sbi_lens.imaging.fit.peaks import shows_quasar, stars_in
 from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
+from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.random import Random
 
 _SEARCHED, _LEAST_PIXELS = 10.0, 200  # arcsec; a count
+_IMAGES_WITHIN = 2.5  # Einstein radii
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class LensFitter:
         if first.status == OK or self.method == "neural":
             return first
         second = self._fit(observation, cutout, False, random)
+        if first.status.startswith(verdict.NO_QUASAR):
+            return second
         # Where both fail, the images looked like stars, so the quasar's fault is the one to tell.
-        return (
-            second if second.status == OK or first.status.startswith(verdict.NO_QUASAR) else first
-        )
+        return second if second.status == OK and not _sets_images_aside(second) else first
 
     def _fit(self, whole: Observation, cutout: Cutout, quasar: bool, random: Random) -> LensFit:
         prior = self.prior.model_copy(update={"quasar": quasar})
@@ -63,6 +65,13 @@ class LensFitter:
             self.estimator(quasar), self.method, prior, self.tolerances, self.sampling
         )
         return fitter(cutout, whole.theta_e_guess, random)
+
+
+def _sets_images_aside(galaxy: LensFit) -> bool:
+    """A flexible model can take a quasar's images for neighbours, and fit its host alone."""
+    band, pictures = galaxy.bands[0]
+    centre, reach = point(galaxy.best, "center"), _IMAGES_WITHIN * galaxy.best["theta_e"]
+    return stars_in(band, pictures["lens"] * pictures["unit"], centre.item(), reach.item()) > 1
 
 
 def _placed(cutout: Cutout) -> bool:

@@ -45,6 +45,16 @@ def shows_quasar(cutout: Cutout) -> bool:
     return bool((sharpness > _STARLIKE).sum() >= 2 or (sharpness[near] > _LONE_STAR).any())
 
 
+def stars_in(cutout: Cutout, foreground: Tensor, centre: complex, reach: float) -> int:
+    """How many of the cutout's starlike peaks within `reach` are mostly in a model's foreground."""
+    positions, sharpness = _starlikeness(cutout, centre)
+    stars = positions[(sharpness > _STARLIKE) & (abs(positions - centre) < reach)]
+    pixels = cutout.filled.astype(float), foreground.cpu().numpy().astype(float)
+    whole, own = (_curvature(light, _filter_width(cutout)) for light in pixels)
+    places = (tuple(map(round, cutout.place_of(star))) for star in stars)
+    return sum(own[place] > whole[place] / 2 for place in places)
+
+
 def _starlikeness(cutout: Cutout, centre: complex) -> tuple[np.ndarray, np.ndarray]:
     """The strong peaks, and each one's curvature for its height, over that of a star."""
     peaks, sigma = find_peaks(cutout, centre), _filter_width(cutout)

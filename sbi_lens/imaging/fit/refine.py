@@ -25,7 +25,7 @@ from sbi_lens.runtime.columns import Columns
 
 _MOST_TRIES, _MOST_TENSION = 5, 30.0
 _VANISHED, _SETTLED = 1.5, 0.3  # magnitudes
-_LINEARISATIONS = 3
+_LINEARISATIONS, _HOPELESS = 3, 3.0  # a count; chi2 per pixel
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
@@ -158,7 +158,7 @@ def _polish(rough: Model, tolerances: Tolerances) -> Model:
         target = PixelTarget(cutout, coordinates, tolerances.astrometry, None, likelihood)
         model = Model(target, target.mode_from(model.mode.point, model.mode.axes), grain)
         moved = (model.scene[name] - before[name] for name in SOLVED[1:] if name in before)
-        if all(change.abs().max() < _SETTLED for change in moved):
+        if all(change.abs().max() < _SETTLED for change in moved) or model.misfit(_HOPELESS):
             break
     return model
 
