@@ -6,9 +6,9 @@ class InputError(ValueError):
 
 
 class Stopped(SystemExit):
-    """The process was told to end, and has saved its work."""
+    """The process was told to end, and `message` says what is left of its work."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str = "") -> None:
         super().__init__(143)  # as for any process that SIGTERM ends
         self.message = message
 

@@ -1,8 +1,6 @@
 """Reads a config, for catalogues or for images, and explains what is wrong with one."""
 
-import difflib
 import tomllib
-from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +12,7 @@ from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.analyses.images.config import ImageConfig, ImageModel
 from sbi_lens.errors import InputError
 from sbi_lens.inference.priors import uniform
-from sbi_lens.runtime.settings import Settings
+from sbi_lens.runtime.settings import Settings, explained
 
 AnyConfig = Config | ImageConfig | CustomConfig
 ConfigLike = AnyConfig | str | Path | None
@@ -28,8 +26,9 @@ def load_config(source: ConfigLike, seed: int | None = None, **changes: Any) -> 
 
     `changes` replace its keys as in a file that extends it, as in `survey={"n_lenses": 50}`.
     """
-    kind = _stated_kind(source, _read(source)) or Config
-    config = load_as(kind, source, seed)
+    values = _read(source)
+    kind = _stated_kind(source, values) or Config
+    config = _seeded(kind, source, values, seed)
     if not changes:
         return config
     return validate(kind, _merged(config.model_dump(exclude_unset=True), changes), "changes")
@@ -41,6 +40,12 @@ def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None)
         raise InputError(
             f"This is a config for {_SERVES[stated]}, and cannot be used for {_SERVES[kind]}."
         )
+    return _seeded(kind, source, values, seed)
+
+
+def _seeded(
+    kind: type[SomeConfig], source: ConfigLike, values: dict[str, Any], seed: int | None
+) -> SomeConfig:
     config = source if isinstance(source, kind) else validate(kind, values, source)
     if seed is not None:
         config = config.model_copy(
@@ -77,9 +82,7 @@ def validate(kind: type[Settings], values: dict[str, Any], origin: object) -> An
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        # A list whose only entry is wrong is also called too short.
-        causes = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
-        raise InputError("\n".join(f"{origin}: {_explain(e)}" for e in causes)) from None
+        raise explained(error, origin) from None
 
 
 def _read(source: ConfigLike) -> dict[str, Any]:
@@ -116,21 +119,5 @@ def _built_in(name: object) -> Any:
 def read_toml(file: Any, name: object) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{name} is not valid TOML in UTF-8: {error}.") from None
-
-
-def _explain(error: Any) -> str:
-    path = [str(part) for part in error["loc"] if not str(part).startswith("<")]
-    message = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "extra_forbidden":
-        keys = set(_keys(Settings)) - {path[-1]}
-        close = difflib.get_close_matches(path[-1].lower(), keys, n=1, cutoff=0.7)
-        message = f"unknown key. Did you mean {close[0]}?" if close else "unknown key here"
-    return f"{'.'.join(path)}: {message}" if path else message
-
-
-def _keys(section: type[Settings]) -> Iterator[str]:
-    yield from section.model_fields
-    for other in section.__subclasses__():
-        yield from _keys(other)

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 import sbi_lens
 from sbi_lens.errors import InputError, Stopped
+from sbi_lens.runtime.progress import heartbeat
 
 app = typer.Typer(
     help="Simulation-based inference for strong gravitational lenses.",
@@ -30,7 +31,8 @@ ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)]
 ConfigOption = Annotated[str | None, Option("--config", help=_CONFIG_HELP)]
 Seed = Annotated[int | None, Option(min=0, help="Random seed; by default the config's.")]
 Workers = Annotated[
-    int | None, Option(min=1, help="Dask workers for mocks, images and surveys; else threads.")
+    int | None,
+    Option(min=0, help="Dask workers for mocks, images and surveys, or 0 for none; else threads."),
 ]
 ClusterFile = Annotated[
     Path | None,
@@ -53,7 +55,11 @@ TrueH0 = Annotated[
 Blind = Annotated[bool, Option("--blind", help="Hide H0 and distances until sbi-lens unblind.")]
 Renames = Annotated[
     list[str] | None,
-    Option("--column", metavar="OURS=THEIRS", help="Your name for one of our columns. Repeatable."),
+    Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="Your name for one of our columns, or empty for none. Repeatable.",
+    ),
 ]
 
 
@@ -346,15 +352,15 @@ def _stop_if_dry(dry_run: bool, cluster: Path | None) -> None:
 def _parse_renames(pairs: list[str] | None) -> dict[str, str]:
     renames: dict[str, str] = {}
     for pair in pairs or []:
-        ours, _, theirs = pair.partition("=")
-        if not theirs or ours in renames:
+        ours, equals, theirs = pair.partition("=")
+        if not equals or ours in renames:
             raise InputError(f"--column {pair}: write OURS=THEIRS, once for each of our columns.")
         renames[ours] = theirs
     return renames
 
 
 def _stop(*_: object) -> None:
-    raise Stopped("Finished work is kept.")
+    raise Stopped
 
 
 def main() -> None:
@@ -366,12 +372,13 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
-        app()
+        with heartbeat():
+            app()
     except Stopped as stopped:
-        print(f"Stopped. {stopped.message} Run the same command to go on.", file=sys.stderr)
+        print(f"Stopped. {stopped.message}".strip(), file=sys.stderr)
         raise
     except (InputError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        remedy = ". Finished work is kept: make room, and run the same command again." * full
+        remedy = ". Make room, and run the same command again." * full
         print(f"Error: {error}{remedy}", file=sys.stderr)
         sys.exit(1)

@@ -2,9 +2,16 @@
 
 from typing import Literal, Self, cast
 
-from pydantic import model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
-from sbi_lens.inference.priors import Distribution, Variable, bounds, uniform
+from sbi_lens.inference.priors import (
+    Distribution,
+    Normal,
+    TruncatedNormal,
+    Variable,
+    bounds,
+    uniform,
+)
 from sbi_lens.runtime.settings import Settings
 
 Quantity = Literal["slope", "theta_e", "ellipticity", "shear"]
@@ -50,6 +57,14 @@ class JointPrior(Settings):
     sigma_lambda: Variable = uniform(0, 0.3)
     mu_anisotropy: Variable = uniform(-1, 0.7)
     sigma_anisotropy: Variable = uniform(0, 0.4)
+
+    @field_validator("h0", *_LIMITS)
+    @classmethod
+    def _cut_at_limits(cls, value: Variable, field: ValidationInfo) -> Variable:
+        low, high = (_LIMITS | {"h0": (0, 1000)})[str(field.field_name)]
+        if isinstance(value, Normal) and low < value.normal[0] < high:
+            return TruncatedNormal(truncated_normal=(*value.normal, low, high))
+        return value
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:

@@ -1,5 +1,6 @@
 """The two files that a fit of images keeps for each lens, numbered by its row from 0."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.blocks import finished_blocks, receipt_path
 from sbi_lens.runtime.columns import Columns
-from sbi_lens.runtime.files import read_json
-from sbi_lens.runtime.tensor_files import read_tensors, write_tensors
+from sbi_lens.runtime.files import json_or_empty, read_json, write_json
+from sbi_lens.runtime.tensor_files import holds_tensors, read_tensors, write_tensors
 
+SETTINGS, RECEIPTS, ARRAYS = "lenses/settings.json", "lenses/{}.json", "lenses/{}.safetensors"
 _SECRETS, _SEALED = ("distance.", "draw.ddt_"), "sealed"
 
 
@@ -27,7 +29,7 @@ class LensFiles:
 
     @property
     def folder(self) -> Path:
-        return self.result / "lenses"
+        return (self.result / SETTINGS).parent
 
     def receipt(self, row: int) -> dict[str, Any]:
         return read_json(receipt_path(self.folder, row))
@@ -57,9 +59,9 @@ class LensFiles:
             if group
         ]
 
-    def rewrite(self) -> None:
+    def rewrite(self, rows: Iterable[int]) -> None:
         """After the folder has been blinded, or that has been lifted."""
-        for row in self.rows():
+        for row in rows:
             self.write(row, self._unsealed(row))
 
     def evidence(self, row: int, receipt: dict[str, Any], prior: ScenePrior) -> Evidence:
@@ -76,13 +78,22 @@ class LensFiles:
             prior = ScenePrior(**dict(prior) | receipt["prior"])
         return Evidence(values, distance, {name: v.clone() for name, v in draws.items()}, prior)
 
-    def rows(self) -> list[int]:
-        """Those that are finished."""
-        return finished_blocks(self.folder)
+    def finished(self, stop: int) -> dict[int, dict[str, Any]]:
+        """The receipts of the rows before `stop` that have both files whole."""
+        rows = (row for row in finished_blocks(self.folder) if row < stop)
+        found = {row: json_or_empty(receipt_path(self.folder, row)) for row in rows}
+        return {k: v for k, v in found.items() if v and holds_tensors(self._path(k), "result")}
 
     def forget(self, row: int) -> None:
-        receipt_path(self.folder, row).unlink()
+        receipt_path(self.folder, row).unlink(missing_ok=True)
         self._path(row).unlink(missing_ok=True)
+
+    def move(self, row: int, to: int, name: str) -> None:
+        """To a row that is free. A kill costs this one lens at most."""
+        receipt = self.receipt(row) | {"name": name}
+        receipt_path(self.folder, row).unlink()
+        self._path(row).replace(self._path(to))
+        write_json(receipt_path(self.folder, to), receipt)
 
     def _unsealed(self, row: int) -> Columns:
         arrays = read_tensors(self._path(row), "result")[1]
@@ -90,7 +101,7 @@ class LensFiles:
         return arrays if sealed is None else arrays | load(unseal(sealed.numpy().tobytes()))
 
     def _path(self, row: int) -> Path:
-        return self.folder / f"{row}.safetensors"
+        return self.result / ARRAYS.format(row)
 
 
 def picture_group(band: int) -> str:

@@ -11,6 +11,7 @@ from arviz_stats.base import array_stats
 from torch import Tensor
 
 from sbi_lens.inference.least_squares import Mode
+from sbi_lens.inference.mcmc import ensemble
 from sbi_lens.runtime.random import Random
 
 _BENT_AXES, _BENT_WIDENING, _STENCIL = 12, 1.1, 1.0
@@ -171,12 +172,7 @@ def _run_chain(
     def log_prob_and_blobs(points: np.ndarray) -> np.ndarray:
         return torch.column_stack(space.log_exact(walkers.new_tensor(points))).cpu().numpy()
 
-    sampler = emcee.EnsembleSampler(
-        *walkers.shape,
-        log_prob_and_blobs,
-        moves=emcee.moves.MHMove(move),
-        vectorize=True,
-    )
+    sampler = ensemble(len(walkers), walkers.shape[1], log_prob_and_blobs, emcee.moves.MHMove(move))
     seeded = np.random.RandomState(random.integer()).get_state()
     state = emcee.State(walkers.cpu().numpy(), random_state=seeded)
     while True:

@@ -1,6 +1,7 @@
 """emcee with proposals shaped like the posterior, run until it has converged."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import emcee
 import numpy as np
@@ -18,7 +19,7 @@ from sbi_lens.runtime.random import Random
 MAX_R_HAT = 1.05
 # A percentile on a long plateau is noisy, so it must also be known to this / sqrt(draws) sigma.
 _PERCENTILE_ERROR = 2.0
-_WALKERS = 32
+_WALKERS, _AHEAD = 32, 256
 _FIRST_STEPS = 25
 _WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
 
@@ -42,16 +43,23 @@ def sample(
     size = len(start.mean)
     proposal = Proposal(start, tails)
 
+    known: dict[bytes, float] = {}
+
     def density(points: np.ndarray) -> np.ndarray:
-        values = log_posterior(likelihood, prior, points)
-        proposal.remember(points, values)
-        return values
+        """Each call has a fixed cost, so the proposals of several steps share one."""
+        if any(point.tobytes() not in known for point in points):
+            ahead = [p for p in proposal.upcoming[:_AHEAD] if p.tobytes() not in known]
+            batch = np.vstack([points, *ahead])
+            values = log_posterior(likelihood, prior, batch)
+            proposal.remember(batch, values)
+            known.update(zip(map(np.ndarray.tobytes, batch), values, strict=True))
+        return np.array([known.pop(point.tobytes()) for point in points])
 
     moves = [
         (emcee.moves.MHMove(proposal), 0.9),
         (emcee.moves.DEMove(live_dangerously=True), 0.1),
     ]
-    sampler = emcee.EnsembleSampler(_WALKERS, size, density, moves=moves, vectorize=True)
+    sampler = ensemble(_WALKERS, size, density, moves)
 
     generator = np.random.RandomState(random.integer())
     candidates = proposal.draw(4 * _WALKERS, generator)
@@ -87,6 +95,12 @@ def sample(
         "acceptance": float(sampler.acceptance_fraction.mean()),
     }
     return Posterior(posterior.draws, diagnostics)
+
+
+def ensemble(walkers: int, size: int, density: Callable, moves: Any) -> emcee.EnsembleSampler:
+    sampler = emcee.EnsembleSampler(walkers, size, density, moves=moves, vectorize=True)
+    sampler.log_prob_fn = density  # emcee's wrapper prints a traceback when a fit is stopped
+    return sampler
 
 
 def _named(chain: np.ndarray, prior: Prior) -> Posterior:

@@ -43,6 +43,11 @@ class Proposal:
         before, after = self.log_density(np.concatenate([walkers, proposed])).reshape(2, -1)
         return proposed, before - after
 
+    @property
+    def upcoming(self) -> np.ndarray:
+        """The next points that it will propose, wherever the walkers then are."""
+        return self._stock
+
     def draw(self, n: int, generator: np.random.RandomState) -> np.ndarray:
         while len(self._stock) < n:
             counts = generator.multinomial(_CANDIDATES, self._shares)

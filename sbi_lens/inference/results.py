@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from sbi_lens.inference.posterior import Posterior
+from sbi_lens.runtime.output import REPORT
 
-SUMMARY, REPORT = "summary.json", "report.html"
 OK = "ok"  # the status of an item that nothing is wrong with
 
 

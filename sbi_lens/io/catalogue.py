@@ -2,26 +2,26 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 
-from sbi_lens.errors import InputError
 from sbi_lens.io.schema import (
     MAX_LENSES,
     REDSHIFTS,
     Problem,
     Schema,
+    check_no_renames,
     names_a_store,
-    stated_unit,
 )
 from sbi_lens.io.tables import (
     RawTable,
     TableLike,
     check_rows,
 )
+from sbi_lens.io.units import DEX, LOG_MASS
 from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
 from sbi_lens.runtime.columns import Columns
@@ -39,7 +39,8 @@ _LIMITS = {
     "r_eff": (0.005, 300, "the half-light radius, in arcsec"),
 }
 _REQUIRED = ("z_lens", "z_source", "log_mstar", "log_mstar_err", "r_eff")
-_ANGLES = ("theta_1", "theta_2", "theta_e", "r_eff")
+_UNITS = dict.fromkeys(("theta_1", "theta_2", "theta_e", "r_eff"), "arcsec")
+_UNITS |= {"log_mstar": LOG_MASS, "log_mstar_err": DEX}
 
 
 def _needed(found: Collection[str]) -> dict[str, str]:
@@ -50,7 +51,18 @@ def _needed(found: Collection[str]) -> dict[str, str]:
     return needed if has_images else needed | {"theta_e": "theta_e, nor theta_1 and theta_2"}
 
 
-SCHEMA = Schema(_LIMITS, (), _needed, ("theta_1", "theta_2", "radial_mag_ratio"))
+SCHEMA = Schema(
+    _LIMITS,
+    (),
+    _needed,
+    serves={"radial_mag_ratio_err": "radial_mag_ratio"},
+    minor=("theta_e",),
+    refused={
+        f"theta_{n}": "a circular lens has two images. For one with more, leave theta_1 and "
+        "theta_2 empty and give theta_e; then remove this column."
+        for n in (3, 4)
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -76,14 +88,18 @@ def read_catalogue(
     """A table or a store. `columns` maps our names to the file's; `model` converts from kpc."""
     renames = SCHEMA.renames(columns)
     if names_a_store(source):
+        check_no_renames(renames, source)
         # Its values are the simulator's own, and its failed rows get a status in the fit.
         read = SCHEMA.parse(_read_store(source), renames)
     else:
         read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
-        for name, (unit, place) in read.units.items():
-            read.values[name] = _convert(read.values, name, unit, model or Model(), place)
+        read.convert(_UNITS, lambda kpc: kpc / _kpc_per_arcsec(read.values, model or Model()))
         read.check(_find_problems(read.values))
     return Catalogue(read.raw.origin, read.table, read.warnings)
+
+
+def store_as_csv(path: Path) -> str:
+    return read_catalogue(path).table.to_csv(index=False, lineterminator="\n")
 
 
 def _read_store(path: TableLike) -> RawTable:
@@ -102,30 +118,9 @@ def _read_store(path: TableLike) -> RawTable:
     )
 
 
-def _convert(
-    values: dict[str, np.ndarray], name: str, stated: Any, model: Model, place: str
-) -> np.ndarray:
-    """A column in our units."""
-    from astropy import units
-
-    column = values[name]
-    unit = stated_unit(stated)
-    if name == "log_mstar" and unit.is_equivalent(units.Msun):
-        # Logarithms are often labelled with the unit of the mass itself.
-        if unit == units.Msun and np.nanmedian(column) < 1000:
-            return column
-        with np.errstate(all="ignore"):
-            return np.log10(unit.to(units.Msun, column))
-    if name not in _ANGLES:
-        return column
-    if unit.is_equivalent(units.arcsec):
-        return unit.to(units.arcsec, column)
-    if not unit.is_equivalent(units.kpc):
-        raise InputError(f"{place}: the unit {stated} is neither an angle nor a length.")
+def _kpc_per_arcsec(values: dict[str, np.ndarray], model: Model) -> np.ndarray:
     redshifts = torch.from_numpy(values["z_lens"]), torch.from_numpy(values["z_source"])
-    return (
-        unit.to(units.kpc, column) / lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
-    )
+    return lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:

@@ -111,6 +111,7 @@ def open_band(row: Row, device: torch.device) -> Cutout:
         torch.complex(numbers("x_{}"), numbers("y_{}")),
         numbers("dt_{}"),
         numbers("dt_{}_err"),
+        delays_from=int(row["delays_from"]),
         quasar=SOURCES[row["source_type"]],
         origin=Origin(to_sky.tolist(), (rows, columns), frame.middle, label, kind, others, gain),
     )

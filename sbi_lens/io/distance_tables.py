@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.errors import InputError
+from sbi_lens.errors import InputError, some_of
 from sbi_lens.io.schema import REDSHIFTS, Parsed, Problem, Schema
 from sbi_lens.io.tables import TableLike
 
@@ -26,7 +26,18 @@ def _needed(found: Collection[str]) -> dict[str, str]:
     return {name: name for name in (*REDSHIFTS, *(() if sampled else _PERCENTILES))}
 
 
-SCHEMA = Schema(_LIMITS, ("samples",), _needed)
+_AS_GIVEN = "a published distance is taken as it stands, so this would not be applied."
+SCHEMA = Schema(
+    _LIMITS,
+    ("samples",),
+    _needed,
+    serves=dict.fromkeys(_PERCENTILES[1:], "ddt"),
+    refused={
+        "kappa_ext": f"{_AS_GIVEN} Give distances that include it, and remove this column.",
+        "mu_lambda": f"{_AS_GIVEN} Give distances that include it, and remove this column.",
+        "sigma_v": f"{_AS_GIVEN} Give it with the lens's images, or remove this column.",
+    },
+)
 
 
 def read_distances(
@@ -36,6 +47,10 @@ def read_distances(
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(dict.fromkeys(_PERCENTILES, "Mpc"))
     read.check(_find_problems(read.values))
+    if "ddt" in read.values and "samples" in read.values:
+        both = read.table["name"][(read.values["samples"] != "") & ~np.isnan(read.values["ddt"])]
+        note = f"Their samples were used, and not their ddt, for {some_of(both.tolist())}."
+        read.warnings.extend([note] * bool(len(both)))
     return read, [_distance(row, read.raw.folder) for row in read.table.to_dict("records")]
 
 

@@ -17,10 +17,12 @@ from sbi_lens.io.schema import (
     Parsed,
     Problem,
     Schema,
+    check_no_renames,
     names_a_store,
     repeats,
 )
 from sbi_lens.io.tables import TableLike, check_rows
+from sbi_lens.io.units import MAGNITUDE
 
 FILES = ("image", "noise", "psf", "mask")
 KINEMATICS = (
@@ -39,7 +41,7 @@ _CHOICES = {
 }
 MAX_BANDS = 12
 _POSITIONS = [f"{axis}_{label}" for label in LABELS for axis in "xy"]
-_DELAYS = [f"dt_{label}" for label in LABELS[1:]]
+_DELAYS = [f"dt_{label}" for label in LABELS]
 _LIMITS = {
     **REDSHIFTS,
     "pixel_scale": (*PIXEL_SCALES, "the side of a pixel, in arcsec"),
@@ -47,7 +49,7 @@ _LIMITS = {
     "psf_supersampling": (1, MAX_SUPERSAMPLING, "the PSF's samples along one side of a pixel"),
     "theta_e_guess": (0.1, 4.5, "a rough Einstein radius, in arcsec"),
     **dict.fromkeys(_POSITIONS, (-60, 60, "arcsec from the cutout's centre")),
-    **dict.fromkeys(_DELAYS, (-5000, 5000, "the arrival time minus that of image A, in days")),
+    **dict.fromkeys(_DELAYS, (-5000, 5000, "its arrival time minus that of image A, in days")),
     **{f"{name}_err": (1e-4, 1000, "a positive 1-sigma error, in days") for name in _DELAYS},
     "kappa_ext": (-0.5, 0.5, "the external convergence"),
     "kappa_ext_err": (0, 0.2, "its 1-sigma error, or 0 to fix it"),
@@ -63,18 +65,22 @@ _LIMITS = {
     "aperture_length": (0.02, 60, "the length of the slit that was summed, in arcsec"),
 }
 _UNITS = dict.fromkeys(("pixel_scale", "theta_e_guess", *_POSITIONS, *KINEMATICS[2:]), "arcsec")
-_UNITS |= dict.fromkeys(KINEMATICS[:2], "km/s")
+_UNITS |= dict.fromkeys(KINEMATICS[:2], "km/s") | {"zero_point": MAGNITUDE}
 _UNITS |= {name + end: "d" for name in _DELAYS for end in ("", "_err")}
 # Of the lens and not of one band, so that any of its rows may give them.
 _SHARED = [*REDSHIFTS, *KINEMATICS, "kappa_ext", "kappa_ext_err", "theta_e_guess", "source_type"]
-_DEFAULTS = {"kappa_ext": 0.0, "kappa_ext_err": 0.025}
+_REFERENCE = "delays_from"  # the number of an image's label, where a table has any but A
+_DEFAULTS = {"kappa_ext": 0.0, "kappa_ext_err": 0.025, _REFERENCE: 0}
 
 
 def _needed(found: Collection[str]) -> dict[str, str]:
     timed = [name for name in _DELAYS if name in found or f"{name}_err" in found]
+    # The image that delays are counted from needs no error, and may have a column of zeros.
+    errors = [f"{name}_err" for name in timed]
+    errors = [] if sum(name not in found for name in errors) == 1 < len(timed) else errors
     placed = {name[-1] for name in _POSITIONS if name in found}
     names = ["image", *["name"] * ("band" in found)]
-    names += [*(REDSHIFTS if timed else ()), *timed, *(f"{name}_err" for name in timed)]
+    names += [*(REDSHIFTS if timed else ()), *timed, *errors]
     if "sigma_v" in found:
         slit = "aperture_width" in found or "aperture_length" in found
         names += [*REDSHIFTS, *KINEMATICS[1:3], *(KINEMATICS[4:] if slit else KINEMATICS[3:4])]
@@ -85,8 +91,9 @@ SCHEMA = Schema(
     _LIMITS,
     (*FILES, "band", *_CHOICES),
     _needed,
-    ("noise", "psf", "mask", "band", "kappa_ext", "sigma_v", *_DELAYS, *_POSITIONS),
-    one_row_a_lens=False,
+    serves=dict.fromkeys(KINEMATICS[1:], "sigma_v"),
+    minor=(*REDSHIFTS, "theta_e_guess"),
+    carries=True,
 )
 
 
@@ -104,7 +111,7 @@ class ImageCatalogue:
 
     def lenses(self) -> list[dict]:
         """With every column and its default. Each has its rows, with full paths, as `bands`."""
-        table = self.table.reindex(columns=["name", *_LIMITS]).fillna(_DEFAULTS)
+        table = self.table.reindex(columns=["name", _REFERENCE, *_LIMITS]).fillna(_DEFAULTS)
         for name in SCHEMA.texts:
             table[name] = self.table.get(name, "")
         for name in FILES:
@@ -123,21 +130,24 @@ def read_image_catalogue(
 ) -> ImageCatalogue:
     renames = SCHEMA.renames(columns)
     if names_a_store(source):
+        check_no_renames(renames, source)
         return _read_store(source)
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(_UNITS)
     for name in (name for name in _CHOICES if name in read.values):
         read.values[name] = np.array([cell.casefold() for cell in read.values[name]], object)
     lens_of = _lens_numbers(read)
-    read.check([*_share_among_bands(read, lens_of), *_find_problems(read.values)])
+    problems = [*_share_among_bands(read, lens_of), *_find_references(read.values)]
+    read.check([*problems, *_find_problems(read.values)])
     table, first = read.table, np.unique(lens_of, return_index=True)[1]
     warnings = read.warnings + repeats([read.names[row] for row in first])
     cells = table.reindex(columns=[*_POSITIONS, *_DELAYS]).notna()
-    loose = sum(cells[name] & ~(cells["x_a"] & cells[f"x_{name[-1]}"]) for name in _DELAYS) > 0
-    if np.any(loose):
+    placed, reference = cells[_POSITIONS[::2]].to_numpy(), read.values.get(_REFERENCE, 0)
+    tied = placed & placed[np.arange(len(table)), reference][:, None]
+    if (loose := (cells[_DELAYS].to_numpy() & ~tied).any(1)).any():
         warnings.append(
-            "A delay needs the positions of its image and of image A, so some were not used for "
-            f"{some_of(table['name'][loose].tolist())}."
+            "A delay needs the positions of its image and of the one that it is counted from, so "
+            f"some were not used for {some_of(table['name'][loose].tolist())}."
         )
     carried = read.others.groupby(lens_of).first()
     return ImageCatalogue(
@@ -169,6 +179,35 @@ def _share_among_bands(read: Parsed, lens_of: np.ndarray) -> Iterator[Problem]:
         read.values[name] = (
             first.fillna("").to_numpy(object) if name in _CHOICES else first.to_numpy()
         )
+
+
+def _find_references(values: dict[str, np.ndarray]) -> Iterator[Problem]:
+    """Delays count from the image whose own is 0 with no error; or else from the one with none."""
+    absent = np.full(len(values["image"]), np.nan)
+    delays, errors, xs = (
+        np.column_stack([values.get(pattern.format(label), absent) for label in LABELS])
+        for pattern in ("dt_{}", "dt_{}_err", "x_{}")
+    )
+    reference = (delays == 0) & ~(errors > 0)
+    first = np.isnan(delays[:, :1]) & (np.arange(len(LABELS)) == 0)
+    for other in (first, np.isnan(delays) & ~np.isnan(xs), delays == 0):
+        reference = np.where(reference.any(1, keepdims=True), reference, other)
+    unclear = reference.sum(1) != 1
+    for number, name in enumerate(_DELAYS):
+        if name not in values:
+            continue
+        yield (
+            unclear & (np.isfinite(delays).argmax(1) == number),
+            name,
+            "it is unclear which image this row's delays count from. Give that one alone a delay "
+            "of 0 and no error",
+        )
+        for column in (values[key] for key in (name, f"{name}_err") if key in values):
+            column[reference[:, number]] = np.nan
+        if f"{name}_err" not in values:
+            yield ~np.isnan(values[name]), name, f"this delay needs a column {name}_err"
+    if reference[:, 1:].any():
+        values[_REFERENCE] = reference.argmax(1)
 
 
 def _read_store(path: TableLike) -> ImageCatalogue:

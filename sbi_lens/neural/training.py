@@ -81,7 +81,10 @@ def train_estimator(
                 write_tensors(checkpoint, "checkpoint", record, _state(estimator, optimiser, best))
                 saved_at = time.monotonic()
             if stop:
-                raise Stopped(f"Training is saved in {checkpoint}, after {seen:,} examples.")
+                raise Stopped(
+                    f"Training is saved in {checkpoint}, after {seen:,} examples. Run the same "
+                    "command, without --overwrite, to go on."
+                )
     if best:
         estimator.load_state_dict({k: v for k, v in best.items() if k != "loss"})
     loss = _score(estimator, held_out)

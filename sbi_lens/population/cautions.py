@@ -16,8 +16,6 @@ from sbi_lens.population.fit import OUTLIER, PopulationFit
 from sbi_lens.population.model import Lensing
 from sbi_lens.runtime.columns import Columns
 
-_LARGE_SAMPLE = 4000
-
 
 def cautions(
     fit: PopulationFit, checks: dict[str, Check], names: list[str], prior: Prior
@@ -44,7 +42,9 @@ def cautions(
     by_status = defaultdict(list)
     for name, status in zip(names, fit.statuses, strict=True):
         if status.startswith(OUTLIER):
-            by_status["Outliers, kept in the fit, which they may distort"].append(name)
+            by_status["Outliers, left out: check them for typing errors"].append(
+                f"{name} ({status.partition(': ')[2]})"
+            )
         elif status != OK:
             by_status[status.capitalize()].append(name)
     found += [
@@ -63,7 +63,6 @@ def cautions(
 
 def lensing_cautions(lenses: Columns, lensing: Lensing) -> list[str]:
     """Where the chosen use of the images is known to bias the fit."""
-    pairs = lenses["half_separation"].isfinite()
     if lensing == "positions-unbounded":
         return ["Sources are taken to be detectable at any offset, which biases most surveys."]
     if lensing == "einstein-radius" and (lenses["ring"] == lenses["half_separation"]).any():
@@ -71,12 +70,25 @@ def lensing_cautions(lenses: Columns, lensing: Lensing) -> list[str]:
             "Half the image separation stands in for the Einstein radius, which biases large "
             "samples. --lensing half-separation does not make that approximation."
         ]
-    if lensing == "half-separation" and pairs.sum() > _LARGE_SAMPLE:
-        return [
-            f"Above {_LARGE_SAMPLE:,} lenses, ignoring the selection can bias a parameter by over "
-            "half a sigma. If the selection is known, set min_magnification in a config."
-        ]
     return []
+
+
+def unused_cells(given: Columns, names: list[str], lensing: Lensing) -> list[str]:
+    absent = torch.full_like(given["z_lens"], torch.nan)
+    images, ring, ratio = (
+        given.get(name, absent).isfinite() for name in ("theta_1", "theta_e", "radial_mag_ratio")
+    )
+    notes = {
+        "A magnification ratio needs both images, so it was not used": ratio & ~images,
+        "The two images were fitted, and theta_e was not used": (
+            ring & images & (lensing != "einstein-radius")
+        ),
+    }
+    return [
+        f"{note} for {some_of([names[row] for row in rows.nonzero()[:, 0].tolist()])}."
+        for note, rows in notes.items()
+        if rows.any()
+    ]
 
 
 def prior_limits(posterior: Posterior, prior: Prior) -> list[str]:

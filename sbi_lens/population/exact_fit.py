@@ -28,11 +28,11 @@ _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) -> Posterior:
     log("Finding the mode")
-    likelihood, approximation = _find_mode(scout, prior, random)
+    likelihood, approximation = find_mode(scout, prior, random)
     if tails := upper_tails(likelihood, prior, approximation, HALO_SCATTERS):
         parts = [approximation, *tails]
         latent = torch.cat([part.draw(random, _FOCUS_DRAWS // 2, _INFLATION) for part in parts])
-        likelihood = _focused(scout, prior, prior.from_normal(latent))
+        likelihood = focused(scout, prior, prior.from_normal(latent))
 
     for attempt in range(1, _ATTEMPTS + 1):
         posterior = sample(likelihood, prior, approximation, sampling, random, tails)
@@ -44,13 +44,13 @@ def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) ->
         latent = prior.to_normal(draws)
         approximation = Gaussian(latent.mean(0).numpy(), np.atleast_2d(latent.T.cov().numpy()))
         focus = prior.from_normal(torch.lerp(latent.mean(0), latent, _INFLATION))
-        likelihood = _focused(scout, prior, focus, likelihood.refinement)
+        likelihood = focused(scout, prior, focus, likelihood.refinement)
         if _grid_error(scout, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
-            likelihood = _focused(scout, prior, focus, likelihood.refinement + 1)
+            likelihood = focused(scout, prior, focus, likelihood.refinement + 1)
     return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
 
 
-def _find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelihood, Gaussian]:
+def find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelihood, Gaussian]:
     """The Gaussian at the mode, and a likelihood whose focus holds it."""
     approximation = laplace(scout, prior)
 
@@ -65,14 +65,14 @@ def _find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelih
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
 
     for _ in range(_MAX_MOVES):
-        likelihood, before = _focused(scout, prior, focus()), approximation
+        likelihood, before = focused(scout, prior, focus()), approximation
         approximation = laplace(likelihood, prior, before)
         if np.all((approximation.mean - before.mean) ** 2 < 2.5**2 * before.covariance.diagonal()):
             break
     return likelihood, approximation
 
 
-def _focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
+def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
     least_scatter = min(bounds(prior.variables[name])[0] for name in SCATTERS)
     # A steep trend with stellar mass narrows a scatter, as the grid sees it.
     return ExactLikelihood(scout, focus, least_scatter / 2, refinement)
@@ -88,6 +88,6 @@ def _grid_error(scout: Scout, prior: Prior, likelihood: ExactLikelihood, draws: 
     part = slice(None, None, min(4, math.ceil(total / _CHECKED_LENSES)))
     draws = take(draws, slice(None, None, n_rows(draws) // _CHECKED_DRAWS))
     sample_scout = Scout(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
-    finer = _focused(sample_scout, prior, draws, likelihood.refinement + 1).per_lens(draws)
+    finer = focused(sample_scout, prior, draws, likelihood.refinement + 1).per_lens(draws)
     errors = (likelihood.per_lens(draws)[:, part] - finer).sum(1)
     return float(errors.std()) * math.sqrt(total / finer.shape[1])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
-from sbi_lens.errors import InputError
+from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.coreset import climb
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
@@ -19,6 +19,8 @@ from sbi_lens.population.features import OWN
 from sbi_lens.population.individual import MAX_TENSION, impossible_lenses, lens_posteriors, tension
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 from sbi_lens.population.nodes import Nodes
+from sbi_lens.population.slips import decimal_slips
+from sbi_lens.population.unknown_selection import unbiased
 from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 LEFT_OUT, OUTLIER = "left out", "outlier"
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
 _SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids
+_MOST_FITS, _MOST_OUTLIERS, _NEARLY = 4, 0.1, 5.5  # a count; a share of the lenses; sigma
 Found = TypeVar("Found")
 
 
@@ -54,18 +57,34 @@ class PopulationFitter:
         """A lens's true value, in a column named as in lenses.csv, gets a `_rank` there."""
         log(f"Solving {len(names):,} lenses")
         no_images = lenses["ring"].isnan().nonzero()[:, 0].tolist()
-        sieve = _Sieve(names, lenses, dict.fromkeys(no_images, "this mock is no lens"))
-        if self.estimator:
-            posterior, found = self._neural(self.estimator.to(random.device), sieve, random)
-        else:
-            posterior, found = self._exact(sieve, random)
-        used, reasons = sieve.used, sieve.reasons
-        statuses = [f"{LEFT_OUT}: {reasons[i]}" if i in reasons else OK for i in range(len(names))]
-        for row, sigma in zip(used, found["tension"].tolist(), strict=True):
-            if sigma > MAX_TENSION:
-                statuses[row] = (
-                    f"{OUTLIER}: kept in the fit, but {sigma:.1f} sigma from the population"
+        reasons = dict.fromkeys(no_images, f"{LEFT_OUT}: this mock is no lens")
+        sieve = _Sieve(names, lenses, reasons)
+        if used := sieve.used:
+            slips = decimal_slips(sieve.kept, self.model, self.prior, random)
+            reasons |= {used[index]: f"{OUTLIER}: {how}" for index, how in slips.items()}
+        for left in reversed(range(_MOST_FITS)):
+            if self.estimator:
+                posterior, found = self._neural(self.estimator.to(random.device), sieve, random)
+            else:
+                posterior, found = self._exact(sieve, random)
+            used, tensions = sieve.used, found["tension"]
+            if not (tensions > MAX_TENSION).any():
+                break
+            # Without the worst, the population narrows, and the next worst would pass the limit.
+            far = {used[i]: float(tensions[i]) for i in _rows(tensions > _NEARLY).tolist()}
+            if not left or len(far) > _MOST_OUTLIERS * len(used) + 1:
+                raise InputError(
+                    f"The model does not describe this catalogue: {len(far):,} lenses lie over "
+                    f"{_NEARLY:g} sigma from its best population, among them "
+                    f"{some_of([names[row] for row in far], 5)}. Check the units and the errors "
+                    "with sbi-lens info, or widen the prior."
                 )
+            log(f"Fitting again without {len(far):,} outliers")
+            reasons |= {
+                row: f"{OUTLIER}: it lies {sigma:.1f} sigma from the population"
+                for row, sigma in far.items()
+            }
+        statuses = [reasons.get(row, OK) for row in range(len(names))]
         table = {name: torch.full((len(names),), torch.nan) for name in found}
         for name, values in found.items():
             table[name][used] = values.cpu()
@@ -78,6 +97,8 @@ class PopulationFitter:
 
         scout = sieve.sift(screen)
         posterior = fit_exact(scout, self.prior, self.sampling, random)
+        if self.lensing == "half-separation":
+            posterior = unbiased(posterior, sieve.kept, self.model, self.prior, random)
         log("Finding each lens's posterior")
         return posterior, lens_posteriors(scout, self._draws(posterior, _LENS_DRAWS))
 
@@ -126,7 +147,7 @@ class PopulationFitter:
 
 @dataclass(frozen=True)
 class _Sieve:
-    """The lenses of a catalogue, and why some are left out."""
+    """The lenses of a catalogue, and the statuses of those that are left out."""
 
     names: list[str]
     lenses: Columns
@@ -146,10 +167,11 @@ class _Sieve:
             found, impossible = screen(self.kept)
             if not impossible:
                 return found
-            self.reasons.update({used[index]: reason for index, reason in impossible.items()})
+            self.reasons.update({used[i]: f"{LEFT_OUT}: {why}" for i, why in impossible.items()})
         raise InputError(
-            f"The model can produce none of the lenses. For {self.names[0]}, {self.reasons[0]}. "
-            "Check the units and the columns with sbi-lens info."
+            f"The model can produce none of the lenses. For {self.names[0]}, "
+            f"{self.reasons[0].partition(': ')[2]}. Check the units and the columns with "
+            "sbi-lens info."
         )
 
 

@@ -82,22 +82,23 @@ class Grid:
         powers = [nodes["log2_weight"], place, place.square(), place[:, :1] * place[:, 1:]]
         exponent = (terms["quadratic"] @ torch.cat(powers, 1)).flatten(0, 1)
 
-        def slopes_within(room: float) -> Iterator[tuple[Tensor, Tensor, Slopes]]:
-            """If there are any: those pairs of a lens and a row, their mean slopes and spread."""
-            if len(pairs := (terms["room"].flatten() < room).nonzero()[:, 0]):
-                middle, trend, sigma = terms["slopes"].flatten(0, 1)[pairs].T[..., None]
-                mean = (trend * place[:, 0].index_select(0, pairs // shape[1])).add_(middle)
-                yield pairs, mean, Slopes(mean, sigma, self._model.slope_range)
+        def slopes_of(pairs: Tensor) -> tuple[Tensor, Slopes]:
+            """For these pairs of a lens and a row: the mean slopes, and their distribution."""
+            middle, trend, sigma = terms["slopes"].flatten(0, 1)[pairs].T[..., None]
+            mean = (trend * place[:, 0].index_select(0, pairs // shape[1])).add_(middle)
+            return mean, Slopes(mean, sigma, self._model.slope_range)
 
-        for pairs, mean, slopes in slopes_within(-MAX_OVERSHOOT):
+        room = terms["room"].flatten()
+        if len(pairs := (room < -MAX_OVERSHOOT).nonzero()[:, 0]):
+            mean, slopes = slopes_of(pairs)
             slope = (place[:, 2] + nodes["centre"][:, 2:]).index_select(0, pairs // shape[1])
             change = (slope - mean) ** 2 - (slope - slopes.mean) ** 2
             exponent.index_add_(0, pairs, change * (0.5 * _BITS / slopes.sigma**2))
         peak = exponent.detach().amax(1, keepdim=True)
         # The clamp keeps the powers above the numbers whose arithmetic is slow.
         values = exponent.sub_(peak).clamp_(min=-86).exp2_()
-        for pairs, _, slopes in slopes_within(_CLEAR):
-            cut = values.index_select(0, pairs) / slopes.share_inside()
+        if len(pairs := (room < _CLEAR).nonzero()[:, 0]):
+            cut = values.index_select(0, pairs) / slopes_of(pairs)[1].share_inside()
             values = (values.clone() if values.requires_grad else values).index_copy_(0, pairs, cut)
         return values.unflatten(0, shape), peak.view(shape) + terms["constant"]
 

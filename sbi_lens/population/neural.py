@@ -14,6 +14,7 @@ from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.population.features import BEYOND_THE_GRID, CONTEXTS, DESCRIPTIONS, features
 from sbi_lens.population.mocks import PopulationSimulator, replicate
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
+from sbi_lens.population.unknown_selection import FEW_LENSES, likely_limit
 from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
@@ -93,6 +94,13 @@ class NeuralLikelihood:
         """
         hyper, free = prior.from_normal(torch.from_numpy(mode.mean[None])), list(prior.free)
         limit = PopulationSimulator(**self.estimator.provenance["simulator"]).min_magnification
+        if (
+            self.lensing == "half-separation"
+            and self.lenses["asymmetry"].isfinite().sum() > FEW_LENSES
+        ):
+            limit = self.model.min_magnification or likely_limit(
+                self.lenses, self.model, hyper, random
+            )
         wanted = _REPLICAS_FOR_1000 * (1000 / len(self)) ** 2
         replicas = replicas or int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
         like = self.lenses["ring"]

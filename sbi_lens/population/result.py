@@ -13,12 +13,25 @@ SCOPE = (
     "compact ones."
 )
 
-
-_ANSWERS = {
-    "log_alpha_sps": "Log of true over measured stellar mass",
+MEANINGS = {
     "mu_dm": "Mean log dark mass within 5 kpc (M☉)",
+    "beta_dm": "Its trend with log stellar mass",
+    "xi_dm": "Its trend with log size",
+    "sigma_dm": "Its intrinsic scatter (dex)",
     "mu_gamma": "Mean inner slope of the halo",
+    "beta_gamma": "Its trend with log stellar mass",
+    "xi_gamma": "Its trend with log size",
+    "sigma_gamma": "Its intrinsic scatter",
+    "log_alpha_sps": "Log of true over measured stellar mass",
+    "sigma_alpha": "Its scatter from lens to lens (dex)",
+    "log_rs_ratio": "Log of the haloes' scale radius over the model's",
+    "mu_mstar": "Mean log stellar mass (M☉), before that correction",
+    "sigma_mstar": "Its intrinsic scatter (dex)",
+    "mu_reff": "Mean log half-light radius (kpc)",
+    "beta_reff": "Its trend with log stellar mass",
+    "sigma_reff": "Its intrinsic scatter (dex)",
 }
+_ANSWERS = ("log_alpha_sps", "mu_dm", "mu_gamma")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +41,7 @@ class PopulationResult(FitResult):
     @property
     def answers(self) -> list[str]:
         found = self.parameters
-        return [f"{text}: {interval(found[k])}" for k, text in _ANSWERS.items() if k in found]
+        return [f"{MEANINGS[k]}: {interval(found[k])}" for k in _ANSWERS if k in found]
 
     @property
     def options(self) -> dict[str, Any]:

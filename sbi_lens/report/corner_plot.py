@@ -48,7 +48,10 @@ def corner_figure(
     ]
     if truths:
         style: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 0.8}
-        corner.overplot_lines(figure, truths, **style)
+        if len(names) > 1:
+            corner.overplot_lines(figure, truths, **style)
+        else:  # which corner cannot draw
+            figure.axes[0].axvline(truths[0], **style)
         handles.append(Line2D([], [], label="truth", **style))
     for axis in figure.axes[:: len(names) + 1]:
         axis.set_ylim(0, 1.1 * max(patch.get_path().get_extents().y1 for patch in axis.patches))

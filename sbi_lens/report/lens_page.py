@@ -61,12 +61,12 @@ def _joint_section(result: LensResult) -> Section:
     if power_law:
         curves = {"power law": draws[power_law]}
         curves |= {"mass sheet free": draws["h0" + end]} if power_law != "h0" + end else {}
+        joint = joint_figure(curves, truth, "h0" + end)
+        section.parts.append(Picture("The joint posterior.", joint))
+    if power_law and result.lenses["h0" + end].notna().any():
         own = lenses_figure(result.lenses, result.parameters[power_law], truth, "h0" + end)
-        section.parts.extend(
-            [
-                Picture("The joint posterior.", joint_figure(curves, truth, "h0" + end)),
-                Picture("Each lens's own median and 68% interval, as a power law.", own),
-            ]
+        section.parts.append(
+            Picture("Each lens's own median and 68% interval, as a power law.", own)
         )
     if len(names := [name for name in draws if "power_law" not in name]) > 1:
         figure = corner_figure({"joint": draws}, names)

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sbi_lens.inference.results import OK
 from sbi_lens.population.model import LIGHT
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.corner_plot import corner_figure
@@ -69,7 +68,7 @@ def structure_figure(lenses: pd.DataFrame, measured_mass: pd.Series) -> Figure:
         (lenses["log_mstar_true"], "gamma_dm", r"true $\log M_*/M_\odot$", r"$\gamma_{\rm DM}$"),
     ]
     figure = Figure(figsize=(10.8, 3.4), layout="constrained")
-    flagged, alpha = lenses["status"] != OK, min(1.0, 15 / len(lenses) ** 0.5)
+    alpha = min(1.0, 15 / len(lenses) ** 0.5)
     for axis, (x, name, x_label, y_label) in zip(figure.subplots(1, 3), panels, strict=True):
         if len(lenses) <= 2000:
             axis.errorbar(
@@ -82,6 +81,5 @@ def structure_figure(lenses: pd.DataFrame, measured_mass: pd.Series) -> Figure:
                 lw=0.8,
             )
         axis.plot(x, lenses[name], ".", color=COLOURS[0], alpha=alpha, markersize=4)
-        axis.plot(x[flagged], lenses[name][flagged], "x", color=COLOURS[1])
         axis.set(xlabel=x_label, ylabel=y_label)
     return figure

@@ -59,10 +59,7 @@ def _lenses_section(lenses: pd.DataFrame, catalogue: pd.DataFrame) -> Section:
     flagged = lenses.loc[lenses["status"] != OK, ["name", "status"]]
     if len(flagged):
         shown = flagged.head(_LISTED_LENSES)
-        caption = (
-            f"{len(shown)} of the {len(flagged)} lenses that are not ok. Outliers are crosses "
-            "above."
-        )
+        caption = f"{len(shown)} of the {len(flagged)} lenses that are not in the fit."
         section.parts.append(Table(caption, ["Lens", "Status"], shown.to_numpy().tolist()))
     return section
 

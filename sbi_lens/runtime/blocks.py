@@ -1,11 +1,11 @@
 """Maps work over numbered blocks, with receipts, so that a stopped run resumes."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, TypeVar
 
 from sbi_lens.runtime.cluster_settings import Workers
-from sbi_lens.runtime.files import Place, read_json, write_json
+from sbi_lens.runtime.files import Place, json_or_empty, write_json
 from sbi_lens.runtime.progress import progress_bar
 
 Receipt = dict[str, Any]
@@ -18,7 +18,8 @@ def receipt_path(folder: Folder, block: int) -> Folder:
 
 
 def finished_blocks(folder: Place) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.json") if path.stem.isdigit())
+    stems = (path.stem for path in folder.glob("*.json"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal() and stem == str(int(stem)))
 
 
 def map_blocks(
@@ -35,8 +36,8 @@ def map_blocks(
     """
     found = {}
     for block in (block for block in finished_blocks(receipts) if block < len(blocks)):
-        with suppress(ValueError):  # a crash of the machine can leave one empty
-            found[block] = read_json(receipt_path(receipts, block))
+        if receipt := json_or_empty(receipt_path(receipts, block)):
+            found[block] = receipt
     todo = {i: block for i, block in enumerate(blocks) if i not in found}
     with (
         progress_bar(description, len(blocks)) as show,

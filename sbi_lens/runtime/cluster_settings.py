@@ -1,5 +1,7 @@
 """Where work is spread: the content of a cluster file, and the workers that a command asks for."""
 
+import json
+import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -40,6 +42,14 @@ class BatchCluster(Settings):
             raise ValueError("walltime must be at least 00:00:10, as hours:minutes:seconds")
         if self.host and self.interface:
             raise ValueError("give host or interface, not both")
+        texts = {"python": self.python, "folder": self.folder} | self.options
+        for key, value in texts.items():
+            if any(mark in json.dumps(value, default=str) for mark in ("\\n", "\\r")):
+                raise ValueError(f"{key} has a line break. Lines of shell belong in prologue")
+        if set(self.folder or "") & set('"%\\'):
+            raise ValueError('folder cannot have ", % or \\ in it: schedulers read those')
+        if not re.fullmatch(r"[\w.:\[\]-]*", self.host or self.interface or ""):
+            raise ValueError("host or interface must be a plain name or address")
         return self
 
 

@@ -23,8 +23,8 @@ def resolve_device(name: str) -> torch.device:
 def torch_threads(count: int | None) -> Iterator[None]:
     """Runs torch on this many threads; with None, on as many as it would choose."""
     threads = torch.get_num_threads()
-    if count is not None and count < 1:
-        raise InputError(f"The number of workers must be at least 1, not {count}.")
+    if count is not None and count < 0:
+        raise InputError(f"The number of workers cannot be {count}.")
     torch.set_num_threads(count or threads)
     try:
         yield

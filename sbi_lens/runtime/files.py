@@ -2,17 +2,20 @@
 
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 from upath import UPath
 
 from sbi_lens.errors import InputError
 
 Place = Path | UPath  # on this machine, or at an fsspec address
+
+_PARTIAL = re.compile(r"\..+\.(\d+)\.partial")
 
 
 def locate(location: str | Place) -> Place:
@@ -21,30 +24,51 @@ def locate(location: str | Place) -> Place:
     try:
         # A listing that is remembered would hide what workers and other runs have written.
         place = UPath(location, use_listings_cache=False)
-        local = "local" in place.fs.protocol
-    except (ImportError, ValueError) as error:
+        if "local" in place.fs.protocol:
+            return Path(place.path)
+        place.exists()
+    except Exception as error:  # each file system has errors of its own, as for no credentials
         raise InputError(f"{location} cannot be reached: {error}") from None
-    return Path(place.path) if local else place
+    return place
 
 
-def remove(path: Place) -> None:
-    """A file or a whole folder, if it is there."""
-    if isinstance(path, Path):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    elif path.exists():
-        path.fs.rm(path.path, recursive=True)
+def real(path: str | Path) -> Path:
+    """With its links followed. `Path.resolve` raises on a loop of them."""
+    return Path(os.path.realpath(path))
+
+
+def partial_of(path: Path) -> Path:
+    """Where this process writes a file before it takes its name."""
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once the writing has ended."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = partial_of(path)
     try:
         yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Place, of: str = "") -> None:
+    """Those that killed processes left, of files whose names have `of` in them."""
+    for path in folder.glob(".*.partial") if isinstance(folder, Path) else ():
+        found = _PARTIAL.fullmatch(path.name)
+        if found and of in path.name and not is_running(int(found[1])):
+            path.unlink(missing_ok=True)
+
+
+def is_running(pid: int, born: float | None = None) -> bool:
+    try:
+        process = psutil.Process(pid)
+        same = born is None or abs(process.create_time() - born) < 5
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def write_text(path: Place, text: str) -> None:
@@ -55,22 +79,27 @@ def write_text(path: Place, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Place, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_text(path, json_text(content))
 
 
-def read_json(path: Place) -> Any:
-    return json.loads(path.read_bytes())
+def read_json(path: Place) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it holds no named values.")
+    return content
 
 
-def check_writable(path: Path, overwrite: bool) -> None:
-    """Refuses, before any work, a file that could not be written or should not be."""
-    if path.is_dir():
-        raise InputError(
-            f"{path} is a folder, where a file is to be written. Choose another --out."
-        )
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another --out, or replace it with --overwrite.")
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"{parent} is not a folder that you can write to. Choose another --out.")
+def json_or_empty(path: Place) -> dict[str, Any]:
+    """For a file that may be absent, another's, or cut short by a crash of the machine."""
+    try:
+        return read_json(path) if not isinstance(path, Path) or path.is_file() else {}
+    except (FileNotFoundError, InputError):
+        return {}

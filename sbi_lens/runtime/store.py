@@ -13,7 +13,7 @@ import zarr
 from sbi_lens.errors import InputError
 from sbi_lens.runtime.blocks import receipt_path
 from sbi_lens.runtime.columns import Columns, concatenate
-from sbi_lens.runtime.files import Place, locate, read_json
+from sbi_lens.runtime.files import Place, json_or_empty, locate, read_json
 from sbi_lens.runtime.formats import check_header
 
 RECEIPTS, METADATA = "receipts", "zarr.json"
@@ -95,7 +95,7 @@ class Store:
 
         try:
             expected = read_json(receipt_path(self.path / RECEIPTS, block))["crc32"]
-        except (FileNotFoundError, KeyError, ValueError):
+        except (FileNotFoundError, KeyError, InputError):
             raise damaged("it has no receipt") from None
         found = {}
         for name, array in self.arrays.items():
@@ -126,10 +126,7 @@ def is_group(path: Place) -> bool:
 
 
 def read_attributes(group: Place) -> dict[str, Any]:
-    try:
-        return read_json(group / METADATA).get("attributes", {})
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return {}
+    return json_or_empty(group / METADATA).get("attributes", {})
 
 
 def checksum(arrays: dict[str, np.ndarray]) -> int:

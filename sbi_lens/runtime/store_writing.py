@@ -1,6 +1,6 @@
 """Creates, finishes, repairs and extends stores."""
 
-import os
+import re
 import shutil
 import warnings
 from contextlib import suppress
@@ -19,14 +19,16 @@ from sbi_lens.runtime import locks
 from sbi_lens.runtime.blocks import Receipt, finished_blocks, map_blocks, receipt_path
 from sbi_lens.runtime.cluster_settings import Workers
 from sbi_lens.runtime.columns import Columns
-from sbi_lens.runtime.files import Place, remove, write_json
+from sbi_lens.runtime.files import Place, json_or_empty, remove_partials, write_json
 from sbi_lens.runtime.formats import check_header, header
+from sbi_lens.runtime.output import ELSEWHERE
 from sbi_lens.runtime.simulator import Simulator, example_rows, failed, simulate_rows
 from sbi_lens.runtime.store import METADATA, RECEIPTS, Damaged, Store, checksum, read_attributes
 
 _MAX_BATCHES_PER_BLOCK, _MAX_BLOCK_BYTES = 16, 2**27
 _SMALL_ROW_BYTES = 64
-_ELSEWHERE = "Choose another --out, or replace it with --overwrite."
+# In the folders of a store's columns and receipts. Zarr names its half-written files itself.
+_OWN_FILE = re.compile(r"zarr\.json|\d+\.json|c(\.\d+)+|(c|zarr)(\.\w+)+\.partial")
 
 
 def fill_store(
@@ -43,7 +45,7 @@ def fill_store(
             name: v.double().nan_to_num(0, 0, 0).abs().mean().item() for name, v in example.items()
         },
     }
-    if not _record(path) and path.exists() and (path.is_file() or _holds_files(path)):
+    if not _record(path) and path.exists() and (path.is_file() or _is_taken(path, [*example])):
         raise InputError(f"{path} exists and is not an sbi_lens store. Choose another --out.")
     row_bytes = sum(values[0].nbytes for values in example.values())
     with locks.exclusive(path):
@@ -51,7 +53,7 @@ def fill_store(
         if earlier and not overwrite:
             store = Store(path, _continued(earlier, wanted))
             with suppress(InputError):  # a whole store is left untouched, for those who read it
-                if (whole := Store.open(path)).n_rows == n_rows:
+                if (whole := Store.open(path)).n_rows == n_rows and _is_consolidated(path):
                     whole.verify()
                     return whole
         else:
@@ -78,6 +80,14 @@ def fill_store(
             warnings.filterwarnings("ignore", "Consolidated metadata|Object at")  # xarray wants it
             zarr.consolidate_metadata(str(path))
     return Store.open(path)
+
+
+def remove_store(path: Path) -> None:
+    """Its own files, and nothing else in its folder."""
+    if _record(path):
+        with locks.exclusive(path):
+            _delete(Store(path, _record(path)))
+            (path / METADATA).unlink()
 
 
 @dataclass(frozen=True)
@@ -113,19 +123,30 @@ def _record(path: Place) -> dict[str, Any]:
     return record
 
 
-def _holds_files(path: Place) -> bool:
-    """Other than those of a run that was killed before it had described its store."""
-    return any(
-        locks.PREFIX not in entry.name and not entry.match(f".{METADATA}.*.partial")
-        for entry in path.iterdir()
-    )
+def _is_taken(path: Place, columns: list[str]) -> bool:
+    """Whether a folder that is no store is another's. One named as a store may hold other files."""
+    names = [entry.name for entry in path.iterdir()]
+    if path.suffix != ".zarr":  # but for those of a run that was killed as it began
+        return any(locks.PREFIX not in n and not n.startswith(f".{METADATA}.") for n in names)
+    described = {METADATA, ".zgroup", ".zarray"} & set(names)
+    return bool(described) or any(_own_files(path / name) for name in (*columns, RECEIPTS))
+
+
+def _own_files(folder: Place) -> list[Place]:
+    files = folder.iterdir() if folder.is_dir() else ()
+    return [file for file in files if _OWN_FILE.fullmatch(file.name)]
+
+
+def _is_consolidated(path: Place) -> bool:
+    """Which is the last step of writing."""
+    return bool(json_or_empty(path / METADATA).get("consolidated_metadata"))
 
 
 def _continued(earlier: Store, wanted: dict[str, Any]) -> dict[str, Any]:
     record = wanted | earlier.attributes  # the oldest stores have no device or probe
     if changed := [key for key in ("simulator", "seed", "device") if record[key] != wanted[key]]:
         raise InputError(
-            f"{earlier.path} holds a store with another {' and '.join(changed)}. {_ELSEWHERE}"
+            f"{earlier.path} holds a store with another {' and '.join(changed)}. {ELSEWHERE}"
         )
     before, now = record["probe"], wanted["probe"]
     if set(before) != set(now) or not np.allclose(
@@ -133,13 +154,13 @@ def _continued(earlier: Store, wanted: dict[str, Any]) -> dict[str, Any]:
     ):
         raise InputError(
             f"The simulator no longer gives the values that it wrote to {earlier.path}: its code "
-            f"or its files have changed. {_ELSEWHERE}"
+            f"or its files have changed. {ELSEWHERE}"
         )
     whole = record["n_rows"] if record["complete"] else record.get("extended_from")
     if wanted["n_rows"] < record["n_rows"] and (record["complete"] or wanted["n_rows"] != whole):
         raise InputError(
             f"{earlier.path} is a store of {record['n_rows']:,} rows, which can grow but not "
-            f"shrink. {_ELSEWHERE}"
+            f"shrink. {ELSEWHERE}"
         )
     return record | {"n_rows": wanted["n_rows"], "extended_from": whole}
 
@@ -169,10 +190,14 @@ def _check_space(store: Store, row_bytes: int, earlier: Store | None, overwrite:
 
 
 def _delete(store: Store) -> None:
-    """Removes the store's own files, and nothing else in its folder."""
     _describe(store, {"complete": False})
-    for name in (*store.attributes["columns"], RECEIPTS):
-        remove(store.path / name)
+    for folder in (store.path / name for name in (RECEIPTS, *store.attributes["columns"])):
+        remove_partials(folder)
+        for file in _own_files(folder):
+            file.unlink(missing_ok=True)
+        if isinstance(folder, Path):
+            with suppress(OSError):
+                folder.rmdir()  # only if it is empty
 
 
 def _forget_damaged_blocks(store: Store) -> None:
@@ -223,11 +248,10 @@ def _remove_leftovers(store: Store, kept: set[int]) -> None:
     """The shards of all other blocks, and the half-written files of killed processes."""
     for name in store.attributes["columns"]:
         wanted = {METADATA} | {store.shard(name, block).name for block in kept}
-        for file in (store.path / name).iterdir():
+        for file in _own_files(store.path / name):
             if file.name not in wanted:
                 file.unlink(missing_ok=True)
-    for folder in (store.path, store.path / RECEIPTS):
-        for file in folder.iterdir():
-            ours = file.name.endswith(f".{os.getpid()}.partial")  # the lock being renewed
-            if file.name.startswith(".") and file.suffix == ".partial" and not ours:
-                file.unlink(missing_ok=True)
+    for file in _own_files(store.path):
+        if file.suffix == ".partial":
+            file.unlink(missing_ok=True)
+    remove_partials(store.path / RECEIPTS)

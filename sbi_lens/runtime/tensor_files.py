@@ -31,3 +31,12 @@ def read_tensors(path: Path, kind: Kind) -> tuple[dict[str, Any], Columns]:
         raise InputError(f"{path} is not an sbi_lens {kind}, or is damaged: {error}") from None
     check_header(record, kind, path)
     return record, tensors
+
+
+def holds_tensors(path: Path, kind: Kind) -> bool:
+    """Whether we wrote it as this kind, by its opening alone, so that one cut short counts too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        opening = file.read(256)
+    return b'"sbi_lens"' in opening and json.dumps(f'"kind": "{kind}"')[1:-1].encode() in opening

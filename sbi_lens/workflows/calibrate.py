@@ -22,21 +22,24 @@ from sbi_lens.analyses.loading import (
     load_config,
     validate,
 )
+from sbi_lens.analyses.unused import given_keys, name_unused
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.calibration import Trials
-from sbi_lens.inference.results import REPORT, SUMMARY, Reported
+from sbi_lens.inference.results import Reported
 from sbi_lens.io.results import versions
+from sbi_lens.io.run_layout import SURVEY_SETTINGS, SURVEYS
 from sbi_lens.report.calibration_page import calibration_page, findings
-from sbi_lens.runtime.blocks import Receipt, finished_blocks, map_blocks, receipt_path
+from sbi_lens.runtime.blocks import Receipt, map_blocks
 from sbi_lens.runtime.devices import CPU
-from sbi_lens.runtime.files import check_writable, read_json, write_json, write_text
+from sbi_lens.runtime.files import json_or_empty, json_text
 from sbi_lens.runtime.formats import header
-from sbi_lens.runtime.locks import exclusive
+from sbi_lens.runtime.output import ELSEWHERE, REPORT, SUMMARY
+from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
+from sbi_lens.workflows.outputs import claim_folder, earlier
 
-_SURVEYS, _SETTINGS = "surveys", "settings.json"
 _LEAST_FITTED = 3
 
 
@@ -88,6 +91,12 @@ def calibrate(
     size: Calibration = validate(Calibration, sizes, "options")
     pool = choose_workers(workers, cluster, device)
     job = _job(settings, mocks, size.n_lenses, estimator, pool.device, _given(**fit))
+    # Unless they are another config's, the mocks' truth is drawn from the prior.
+    drawn = ("survey.truth", "survey.halo", "survey.contraction", "survey.h0", "survey.omega_m")
+    others = (key for key in given_keys(settings) if key.startswith(("survey.", "instrument.")))
+    idle = set(drawn if mocks is None else others) - {"survey.n_lenses"}
+    for line in name_unused(settings, "calibrate", idle):
+        log(line)
     options = {"method": "neural"} if isinstance(job, CustomTrial) else job.options.model_dump()
     record = {
         "n_lenses": job.n_lenses,
@@ -97,12 +106,28 @@ def calibrate(
         and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
         "estimator_crc32": None if options["method"] == "exact" else checksum(job.estimator),
     }
-    with exclusive(folder):
-        _claim(folder, record, overwrite)
+    names = {SUMMARY: 1, REPORT: 1, SURVEY_SETTINGS: 1, SURVEYS: size.surveys}
+    inputs = config, mocks, estimator
+    with claim_folder(folder, names, inputs, overwrite, SURVEY_SETTINGS) as output:
+        if overwrite:
+            output.remove(earlier(output))
+        elif output.holds(SURVEYS) and json_or_empty(folder / SURVEY_SETTINGS) != record:
+            raise InputError(f"{folder} holds a calibration with other settings. {ELSEWHERE}")
+        output.write(SURVEY_SETTINGS, json_text(record))
+        output.reserve({SURVEYS: size.surveys})
         receipts = map_blocks(
-            job, range(size.surveys), folder / _SURVEYS, pool.for_job(), "Fitting surveys"
+            job, range(size.surveys), (folder / SURVEYS).parent, pool.for_job(), "Fitting surveys"
         )
+        summary, trials = _judged(receipts, record, settings.seed)
+        with output.publishing([SUMMARY]) as staged:
+            staged(REPORT).write_text(calibration_page(summary, trials), encoding="utf-8")
+            staged(SUMMARY).write_text(json_text(summary), encoding="utf-8")
+    return CalibrationResult(folder, summary)
 
+
+def _judged(
+    receipts: list[Receipt], record: dict[str, Any], seed: int
+) -> tuple[dict[str, Any], dict[str, Trials]]:
     fitted = [receipt for receipt in receipts if "refused" not in receipt]
     refusals = [f"survey {i}: {r['refused']}" for i, r in enumerate(receipts) if "refused" in r]
     if len(fitted) < _LEAST_FITTED:
@@ -110,7 +135,7 @@ def calibrate(
             f"Only {len(fitted)} surveys could be fitted.\n{some_of(refusals, 3, chr(10))}"
         )
     trials = {
-        "survey": _survey_trials(fitted, Random(settings.seed, "ranks")),
+        "survey": _survey_trials(fitted, Random(seed, "ranks")),
         "lenses": _lens_trials(fitted),
     }
     trials = {name: group for name, group in trials.items() if group.ranks}
@@ -119,15 +144,13 @@ def calibrate(
         "passed": not any(group["faults"] for group in found.values()),
         "n_surveys": len(receipts),
         "n_surveys_fitted": len(fitted),
-        "n_lenses": job.n_lenses,
+        "n_lenses": record["n_lenses"],
         **found,
-        "warnings": _warnings(fitted, refusals, job.n_lenses),
+        "warnings": _warnings(fitted, refusals, record["n_lenses"]),
         "settings": record,
         "versions": versions(),
     }
-    write_text(folder / REPORT, calibration_page(summary, trials))
-    write_json(folder / SUMMARY, summary)
-    return CalibrationResult(folder, summary)
+    return summary, trials
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -181,26 +204,6 @@ def _custom_job(
     if missing := [name for name in free if name not in (other or settings).prior]:
         raise InputError(f"The estimator infers {missing[0]}, which the mocks' [prior] lacks.")
     return CustomTrial(1, path, target, settings, other)
-
-
-def _claim(folder: Path, record: dict[str, Any], overwrite: bool) -> None:
-    path = folder / _SURVEYS / _SETTINGS
-    if path.exists() and read_json(path) != record and not overwrite:
-        raise InputError(
-            f"{folder} holds a calibration with other settings. Choose another --out, or replace "
-            "it with --overwrite."
-        )
-    for name in (SUMMARY, REPORT):
-        check_writable(folder / name, overwrite or path.exists())
-    done = finished_blocks(path.parent)
-    if done and not path.exists():
-        raise InputError(
-            f"{path.parent} holds files that no calibration made. Choose another --out."
-        )
-    for index in done * overwrite:
-        receipt_path(path.parent, index).unlink()
-    (folder / SUMMARY).unlink(missing_ok=True)
-    write_json(path, record)
 
 
 def _survey_trials(fitted: list[Receipt], random: Random) -> Trials:

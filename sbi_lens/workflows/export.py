@@ -13,10 +13,12 @@ from sbi_lens.errors import InputError, some_of
 from sbi_lens.io.fits_export import as_fits
 from sbi_lens.io.results import load_as_result
 from sbi_lens.report.lens_picture import lens_picture
-from sbi_lens.runtime.files import check_writable, replacing
+from sbi_lens.runtime.output import ELSEWHERE, Output
+from sbi_lens.workflows.outputs import resuming
 
 Format = Literal["fits", "png"]
 _SIDE = 360  # pixels, of each panel
+_RECORD = ".sbi-lens-export.json"  # apart from a result's, whose folder it may share
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,22 @@ def export(
         ~stems.str.casefold().duplicated(keep=False), stems + "." + stems.index.astype(str)
     )
     rows = [result.row_of(lens) for lens in (lenses or range(len(names)))]
-    paths = {row: folder / f"{stems[row]}.{format}" for row in rows}
-    for path in paths.values():
-        check_writable(path, overwrite)
+    files = {row: f"{stems[row]}.{format}" for row in rows}
     written, skipped = [], []
-    for row, path in paths.items():
-        bands = result.pictures(row)
-        if not bands or (format == "fits" and "source" not in bands[0].arrays):
-            skipped.append(names[row])
-            continue
-        with replacing(path) as partial:
-            if format == "fits":
-                cards = {"OBJECT": names[row], "STATUS": result.lenses["status"][row]}
-                as_fits(bands, cards).writeto(partial)
-            else:
-                Image.fromarray(lens_picture(bands, _SIDE)).save(partial, "png")
-        written.append(path)
+    with Output.claim(folder, record=_RECORD) as output, resuming(False):
+        output.check_free(dict.fromkeys(files.values(), 1))
+        if not overwrite and (there := next(filter(output.finished, files.values()), None)):
+            raise InputError(f"{folder / there} exists. {ELSEWHERE}")
+        with output.publishing() as staged:
+            for row, file in files.items():
+                bands = result.pictures(row)
+                if not bands or (format == "fits" and "source" not in bands[0].arrays):
+                    skipped.append(names[row])
+                    continue
+                if format == "fits":
+                    cards = {"OBJECT": names[row], "STATUS": result.lenses["status"][row]}
+                    as_fits(bands, cards).writeto(staged(file), overwrite=True)
+                else:
+                    Image.fromarray(lens_picture(bands, _SIDE)).save(staged(file), "png")
+                written.append(folder / file)
     return Exported(folder, written, skipped)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.analyses.images.joint import joint_result
+from sbi_lens.analyses.images.joint import check_sheet, joint_result
 from sbi_lens.analyses.loading import ConfigLike, load_image_config
-from sbi_lens.cosmography.blinding import is_blinded
+from sbi_lens.cosmography.blinding import MARK, NOTICE, is_blinded
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.lens_files import LensFiles
@@ -15,10 +15,12 @@ from sbi_lens.errors import InputError
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
 from sbi_lens.io.distance_tables import read_distances
-from sbi_lens.io.results import check_destination, load_as_result
+from sbi_lens.io.results import load_as_result
 from sbi_lens.io.schema import REDSHIFTS, repeats
 from sbi_lens.io.tables import TableLike
-from sbi_lens.workflows.unblind import blind_folder, publish
+from sbi_lens.runtime.files import real
+from sbi_lens.workflows.outputs import claim_folder
+from sbi_lens.workflows.unblind import RESULT, publish, withdraw
 
 
 def fit_h0(
@@ -38,21 +40,19 @@ def fit_h0(
     """
     settings, folder = load_image_config(config, seed, omega_m), Path(out)
     sources = tuple(s.path if isinstance(s, LensResult) else s for s in sources)
-    paths = [Path(source).resolve() for source in sources if isinstance(source, str | Path)]
+    paths = [real(source) for source in sources if isinstance(source, str | Path)]
     if not sources or len(set(paths)) < len(paths):
         raise InputError("Give at least one input, and none twice: its lenses would count twice.")
-    if folder.resolve() in paths:
-        raise InputError(f"The results would replace the input, {folder}. Choose another --out.")
-    lenses = list[Evidence]()
+    lenses, known = list[Evidence](), list[int]()
     origins, warnings, truths = [], [], set()
     for source in sources:
-        check_destination(folder, overwrite, source)
+        first, hidden = len(lenses), False
         if isinstance(source, str | Path) and Path(source).is_dir():
             fitted, files = _fitted(Path(source)), LensFiles(Path(source))
             prior = ScenePrior(**fitted.summary["settings"]["prior"])
             rows = range(len(fitted.lenses))
             lenses += [files.evidence(row, files.receipt(row), prior) for row in rows]
-            blind |= is_blinded(fitted.path)
+            hidden = is_blinded(fitted.path)
             origins.append(str(source))
             truths.add(fitted.summary["true_h0"])
         else:
@@ -62,6 +62,10 @@ def fit_h0(
             origins.append(read.raw.origin)
             warnings += read.warnings
             truths.add(None)
+        known += [] if hidden else range(first, len(lenses))
+        blind |= hidden
+    if columns and sum(path.is_dir() for path in paths) == len(sources):
+        warnings.append("--column was not used: no input is a table.")
     record = {"input": origins, "columns": dict(columns or {}), "seed": settings.seed}
     record["model"] = settings.model.model_dump(mode="json", include=set(JointPrior.model_fields))
     summary = {
@@ -70,10 +74,16 @@ def fit_h0(
         "settings": record,
         "warnings": list(dict.fromkeys(warnings + repeats([_identity(lens) for lens in lenses]))),
     }
-    result = joint_result(folder, lenses, settings, summary)
-    if blind:
-        blind_folder(folder)
-    return publish(result)
+    dispersions = any(lens.has_dispersion for lens in lenses)
+    check_sheet(settings.model, dispersions, any(lens.distance for lens in lenses))
+    with claim_folder(folder, RESULT, (*sources, config), overwrite) as output:
+        if blind or is_blinded(folder):
+            withdraw(output)
+            output.write(MARK, NOTICE)
+        # Each lens keeps the prior that it was fitted under, unless all are held to this one.
+        held = "slope" not in settings.model.population and any(lens.prior for lens in lenses)
+        result = joint_result(folder, lenses, settings, summary, idle=["prior.gamma"] * (not held))
+        return publish(result, output, known)
 
 
 def _identity(lens: Evidence) -> str:

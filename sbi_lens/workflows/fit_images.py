@@ -7,28 +7,27 @@ from typing import Any
 
 from sbi_lens.analyses.estimators import ImageNetworks
 from sbi_lens.analyses.images.config import ImageFitOptions
-from sbi_lens.analyses.images.joint import joint_result
+from sbi_lens.analyses.images.joint import check_sheet, joint_result
 from sbi_lens.analyses.images.lens_job import UNREADABLE, LensJob
 from sbi_lens.analyses.loading import ConfigLike, load_image_config, validate
+from sbi_lens.cosmography.blinding import MARK, NOTICE, is_blinded
 from sbi_lens.cosmography.joint_fit import TooFewDraws
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.lens_files import ARRAYS, RECEIPTS, SETTINGS, LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit.settings import Method, Tolerances
 from sbi_lens.io.image_catalogue import ImageCatalogue, read_image_catalogue
-from sbi_lens.io.results import FILES, check_destination
 from sbi_lens.io.tables import TableLike
 from sbi_lens.runtime.blocks import Receipt, map_blocks
-from sbi_lens.runtime.files import read_json, write_json
-from sbi_lens.runtime.locks import exclusive
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.tensor_files import read_tensors
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.unblind import blind_folder, publish
+from sbi_lens.workflows.outputs import claim_folder
+from sbi_lens.workflows.resume_lenses import check_same_fit, resume
+from sbi_lens.workflows.unblind import RESULT, publish, withdraw
 
 # Fewer lenses than these are done before a cluster would have started.
 _CLUSTER_MOCKS, _CLUSTER_CUTOUTS = 24, 4
-_SETTINGS = "settings.json"
 _MORE_DRAWS = (4, 16)  # times as many, for lenses whose draws the joint fit finds too few
 
 
@@ -52,14 +51,13 @@ def fit_images(
     """Fit every lens of a file, a store, or a table, and write the result folder `out`.
 
     `omega_m` is a number or "free". With `true_h0`, which a store knows, the lenses are scored
-    against it. With `blind`, H0 and distances stay hidden until `unblind`. Called again after it
-    was stopped, it fits only the lenses that are missing.
+    against it. With `blind`, H0 and distances stay hidden until `unblind`. Called again, it fits
+    only the lenses that are missing or have changed.
     """
     settings, folder = load_image_config(config, seed, omega_m), Path(out)
     pool = choose_workers(workers, cluster, device)
     validate(ImageFitOptions, {"method": method}, "options")
     catalogue = read_image_catalogue(source, columns)
-    check_destination(folder, overwrite, source)
     networks = ImageNetworks.with_own(estimator, pool.device)
     # A store's lenses are Sersic, and so is all that a network knows.
     own_network = networks.galaxies == Path(estimator or "").absolute()
@@ -85,7 +83,11 @@ def fit_images(
         "true_h0": true_h0 or catalogue.true_h0,
         "settings": record,
     }
-    rows = catalogue.lenses()
+    rows, cells = catalogue.lenses(), catalogue.table.notna().any()
+    timed = catalogue.store or cells.filter(regex="^dt_").any()
+    check_sheet(settings.model, cells.get("sigma_v", False), bool(timed))
+    # A store's PSF is exact, and its lenses must fit to the noise.
+    idle = ["model.psf_error", "model.max_chi2"] * (bool(catalogue.store) and method != "neural")
 
     def fitted(job: LensJob, missing: int) -> LensResult:
         few = missing < (_CLUSTER_MOCKS if catalogue.store else _CLUSTER_CUTOUTS)
@@ -95,26 +97,31 @@ def fit_images(
             job.files.evidence(*numbered, settings.prior) for numbered in enumerate(receipts)
         ]
         record = summary | {"warnings": catalogue.warnings + _unused_bands(receipts)}
-        return joint_result(folder, evidence, settings, record, catalogue.carried)
+        return joint_result(folder, evidence, settings, record, catalogue.carried, idle)
 
-    with exclusive(folder):
-        _claim(job, lens_record, rows, overwrite)
-        if blind:
-            blind_folder(folder)
-            job.files.rewrite()
-        missing = len(rows) - len(job.files.rows())
+    names = RESULT | {SETTINGS: 1, RECEIPTS: len(rows), ARRAYS: len(rows)}
+    with claim_folder(folder, names, (source, config, estimator), overwrite, SETTINGS) as output:
+        if not overwrite:
+            check_same_fit(output, lens_record, record["model"])
+        missing = resume(output, job, rows, lens_record, source, overwrite)
+        if blind and not is_blinded(folder):
+            withdraw(output)
+            output.write(MARK, NOTICE)
+        if is_blinded(folder):
+            job.files.rewrite(job.files.finished(len(rows)))
         for factor in _MORE_DRAWS:
             try:
-                return publish(fitted(job, missing))
+                return publish(fitted(job, missing), output)
             except TooFewDraws as error:
                 missing = len(error.lenses)
                 log(f"Drawing {factor} times as many for {missing:,} lenses, to reweight them")
+                withdraw(output)
                 for row in error.lenses:
                     job.files.forget(row)
             more = {name: factor * value for name, value in settings.sampling}
             sampling = settings.sampling.model_copy(update=more)
             job = replace(job, settings=settings.model_copy(update={"sampling": sampling}))
-        return publish(fitted(job, missing))
+        return publish(fitted(job, missing), output)
 
 
 def _check_readable(receipts: list[Receipt], catalogue: ImageCatalogue) -> None:
@@ -134,29 +141,3 @@ def _unused_bands(receipts: list[Receipt]) -> list[str]:
         "quasar or Sersic light is fitted in one band alone."
     )
     return [warning] * bool(unused)
-
-
-def _claim(job: LensJob, record: dict[str, Any], rows: list[dict], overwrite: bool) -> None:
-    """Keeps the lenses of a stopped fit whose settings and inputs are still the same."""
-    files = job.files
-    path = files.folder / _SETTINGS
-    if not path.exists() and files.folder.exists() and any(files.folder.iterdir()):
-        raise InputError(f"{files.folder} holds files that no fit made. Choose another --out.")
-    if files.rows() and not overwrite and read_json(path) != record:
-        raise InputError(
-            f"{files.result} holds part of a fit with other settings. Choose another --out, or "
-            "start again with --overwrite."
-        )
-    if overwrite:
-        for name in FILES:
-            (files.result / name).unlink(missing_ok=True)
-    for row in files.rows():
-        try:
-            receipt = files.receipt(row)
-        except ValueError:  # a crash of the machine can leave one empty
-            files.forget(row)
-            continue
-        changed = row >= len(rows) or receipt["input"] != job.fingerprint(rows[row])
-        if overwrite or changed or receipt["status"].startswith((UNREADABLE, "failed")):
-            files.forget(row)
-    write_json(path, record)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,20 +10,23 @@ import pandas as pd
 from sbi_lens.analyses.catalogues.config import Config, FitOptions
 from sbi_lens.analyses.estimators import estimator_path, load_estimator
 from sbi_lens.analyses.loading import ConfigLike, load_as, validate
-from sbi_lens.errors import InputError, some_of
+from sbi_lens.analyses.unused import name_unused
+from sbi_lens.errors import InputError
+from sbi_lens.inference.results import OK
 from sbi_lens.io.catalogue import Catalogue, read_catalogue
-from sbi_lens.io.results import check_destination, save_result, versions
+from sbi_lens.io.results import CHECKS, FILES, save_result, versions
 from sbi_lens.io.tables import TableLike
-from sbi_lens.population.cautions import cautions, lensing_cautions
+from sbi_lens.population.cautions import cautions, lensing_cautions, unused_cells
 from sbi_lens.population.checks import predictive_checks
-from sbi_lens.population.fit import LEFT_OUT, PopulationFitter
+from sbi_lens.population.fit import PopulationFitter
 from sbi_lens.population.lenses import physical
-from sbi_lens.population.model import Lensing, Method, Model, ModelName, beyond_the_grid
+from sbi_lens.population.model import TRENDS, Lensing, Method, Model, ModelName, beyond_the_grid
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.population_page import population_page
 from sbi_lens.runtime.devices import resolve_device, torch_threads
 from sbi_lens.runtime.formats import header
 from sbi_lens.runtime.random import Random
+from sbi_lens.workflows.outputs import claim_folder, earlier
 
 
 def fit_population(
@@ -56,43 +60,54 @@ def fit_population(
     prior = settings.prior.for_model(model)
     catalogue = read_catalogue(source, columns, settings.model)
     lensing = _choose_lensing(catalogue, settings.model, lensing)
-    check_destination(folder, overwrite, source)
     network = None
     if method == "neural":
         network = load_estimator(estimator_path(estimator, "catalogues"), "catalogues", target)
     fitter = PopulationFitter(settings.model, lensing, prior, settings.sampling, network)
     check_fitter(fitter, estimator)
 
-    given, names = catalogue.columns(target), catalogue.names
-    if ignore_magnification:
-        given.pop("radial_mag_ratio", None)
-    lenses = physical(given, settings.model)
-    random = Random(settings.seed, "fit", device=target)
-    # A fit is many short operations: a second thread doubles its CPU time and gains little.
-    with torch_threads(1 if workers is None else workers):
-        fit = fitter(names, lenses, random)
-        checks = predictive_checks(
-            fit.fitted, settings.model, lensing, prior, fit.posterior, random
-        )
+    record = {
+        "input": catalogue.origin,
+        "columns": dict(columns or {}),
+        "options": options.model_dump() | {"lensing": lensing},
+        "estimator": str(estimator or "built in") if network else None,
+        "device": device,
+        **settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"}),
+    }
+    idle = [f"prior.{name}" for name in TRENDS] * (model == "base")
+    idle += ["model.min_magnification"] * (lensing in ("einstein-radius", "positions-unbounded"))
+    unused = name_unused(settings, "fit population", idle)
+    names, inputs = dict.fromkeys((*FILES, CHECKS), 1), (source, config, estimator)
+    with claim_folder(folder, names, inputs, overwrite) as output:
+        # A fit is many short operations: a second thread doubles its CPU time and gains little.
+        with torch_threads(workers or 1):
+            random = Random(settings.seed, "fit", device=target)
+            result = _fitted(folder, catalogue, fitter, record, unused, random)
+        with output.publishing(earlier(output)) as staged:
+            save_result(result, population_page(result, catalogue.table), staged)
+    return result
 
-    warnings = (
-        cautions(fit, checks, names, prior) + lensing_cautions(lenses, lensing) + catalogue.warnings
-    )
-    if "radial_mag_ratio" in given:
-        unused = (
-            (given["radial_mag_ratio"].isfinite() & lenses["ratio"].isnan())
-            .nonzero()[:, 0]
-            .tolist()
-        )
-        note = (
-            "A magnification ratio needs both images, so it was not used for "
-            f"{some_of([names[i] for i in unused])}."
-        )
-        warnings += [note] * bool(unused)
+
+def _fitted(
+    folder: Path,
+    catalogue: Catalogue,
+    fitter: PopulationFitter,
+    record: dict[str, Any],
+    unused: list[str],
+    random: Random,
+) -> PopulationResult:
+    given, names = catalogue.columns(random.device), catalogue.names
+    if record["options"]["ignore_magnification"]:
+        given.pop("radial_mag_ratio", None)
+    lenses, lensing, prior = physical(given, fitter.model), fitter.lensing, fitter.prior
+    fit = fitter(names, lenses, random)
+    checks = predictive_checks(fit.fitted, fitter.model, lensing, prior, fit.posterior, random)
+    warnings = cautions(fit, checks, names, prior) + lensing_cautions(lenses, lensing)
+    warnings += catalogue.warnings + unused_cells(given, names, lensing) + unused
     summary = header("result") | {
         "parameters": fit.posterior.summary,
         "n_lenses": len(names),
-        "n_lenses_fitted": sum(not status.startswith(LEFT_OUT) for status in fit.statuses),
+        "n_lenses_fitted": fit.statuses.count(OK),
         "warnings": warnings,
         "converged": fit.posterior.diagnostics["converged"],
         "diagnostics": fit.posterior.diagnostics,
@@ -104,22 +119,13 @@ def fit_population(
             }
             for name, check in checks.items()
         },
-        "settings": {
-            "input": catalogue.origin,
-            "columns": dict(columns or {}),
-            "options": options.model_dump() | {"lensing": lensing},
-            "estimator": str(estimator or "built in") if network else None,
-            "device": device,
-            **settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"}),
-        },
+        "settings": record,
         "versions": versions(),
     }
     table = pd.DataFrame(
         {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
     )
-    result = PopulationResult(folder, summary, fit.posterior, table, checks)
-    save_result(result, population_page(result, catalogue.table))
-    return result
+    return PopulationResult(folder, summary, fit.posterior, table, checks)
 
 
 def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -> Lensing:

@@ -13,15 +13,16 @@ from sbi_lens.analyses.estimators import load_estimator
 from sbi_lens.analyses.loading import ConfigLike, load_as, load_config
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.data.cutout import Cutout
-from sbi_lens.inference.results import SUMMARY
 from sbi_lens.io import catalogue, distance_tables, image_catalogue
 from sbi_lens.io.column_names import column_key
-from sbi_lens.io.results import RUN_RECORD, load_result
+from sbi_lens.io.results import load_result, whole
+from sbi_lens.io.run_layout import RUN_RECORD
 from sbi_lens.io.schema import MAX_LENSES, Schema, names_a_store
 from sbi_lens.io.tables import RawTable, TableLike, read_table
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.files import read_json
 from sbi_lens.runtime.formats import check_header
+from sbi_lens.runtime.output import SUMMARY
 
 _LISTED_CUTOUTS = 200  # --json has all
 
@@ -34,35 +35,47 @@ class Info:
     def __repr__(self) -> str:
         return self.text
 
+    def without(self, options: dict[str, Any]) -> "Info":
+        """With a line for each of these options that was given, though it has no use here."""
+        unused = (f"Warning: {name} was not used." for name, value in options.items() if value)
+        return Info("\n".join([self.text, *unused]), self.content)
+
 
 def info(
     source: TableLike, *, columns: Mapping[str, str] | None = None, config: ConfigLike = None
 ) -> Info:
     """Describe a catalogue, config, store, estimator, result or run."""
-    if names_a_store(source):
-        return _describe_store(source)
-    path = Path(source) if isinstance(source, str | Path) else None
-    if path and path.is_dir():
-        return _describe_folder(path)
-    if path and path.suffix.lower() == ".toml":
-        return _as_json(f"{path}: a config", load_config(path).model_dump(mode="json"))
-    if path and _is_safetensors(path):
-        return _describe_estimator(path)
-
+    if described := _describe_other(source):
+        return described.without({"--column": columns, "--config": config})
     kind, source = _kind_of_table(source, columns or {})
     if kind is image_catalogue.SCHEMA:
-        return _describe_cutouts(image_catalogue.read_image_catalogue(source, columns))
-    if kind is distance_tables.SCHEMA:
+        described = _describe_cutouts(image_catalogue.read_image_catalogue(source, columns))
+    elif kind is distance_tables.SCHEMA:
         read = distance_tables.read_distances(source, columns)[0]
-        return _describe_table(read.raw.origin, "distance table", read.table, read.warnings)
-    found = catalogue.read_catalogue(source, columns, load_as(Config, config).model)
-    return _describe_table(found.origin, "catalogue", found.table, found.warnings)
+        described = _describe_table(read.raw.origin, "distance table", read.table, read.warnings)
+    else:
+        found = catalogue.read_catalogue(source, columns, load_as(Config, config).model)
+        return _describe_table(found.origin, "catalogue", found.table, found.warnings)
+    return described.without({"--config": config})
+
+
+def _describe_other(source: TableLike) -> Info | None:
+    """Anything but a table."""
+    if names_a_store(source):
+        return _describe_store(source)
+    if not isinstance(source, str | Path):
+        return None
+    if (path := Path(source)).is_dir():
+        return _describe_folder(path)
+    if path.suffix.lower() == ".toml":
+        return _as_json(f"{path}: a config", load_config(path).model_dump(mode="json"))
+    return _describe_estimator(path) if _is_safetensors(path) else None
 
 
 def _kind_of_table(source: TableLike, columns: Mapping[str, str]) -> tuple[Schema, RawTable]:
     """The kind with the most of the table's columns, and the table as read."""
     kinds = (catalogue.SCHEMA, image_catalogue.SCHEMA, distance_tables.SCHEMA)
-    expected = [*columns.values(), *(name for kind in kinds for name in kind.columns)]
+    expected = [*filter(None, columns.values()), *(name for kind in kinds for name in kind.columns)]
     table = read_table(source, expected, MAX_LENSES)
     present = {column_key(name) for name in (*columns, *table.cells)}
     return max(kinds, key=lambda kind: len(present & set(kind.columns))), table
@@ -85,8 +98,6 @@ def _describe_cutouts(found: image_catalogue.ImageCatalogue) -> Info:
         read.text,
         table.to_string(index=False, max_rows=_LISTED_CUTOUTS, float_format="{:.4g}".format),
     ]
-    if found.carried is not None and len(found.carried.columns):
-        lines.append(f"Not used, but carried into lenses.csv: {some_of(list(found.carried), 40)}")
     lines += [f"Warning: {warning}" for warning in found.warnings]
     return Info("\n".join(lines), read.content | {"cutouts": cutouts})
 
@@ -133,18 +144,19 @@ def _describe_store(source: TableLike) -> Info:
 
 
 def _describe_folder(path: Path) -> Info:
+    summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
     if (path / RUN_RECORD).exists():
         record = read_json(path / RUN_RECORD)
         check_header(record, "run", path)
-        state = "a finished" if (path / SUMMARY).exists() else "an unfinished"
+        state = "a finished" if summary else "an unfinished"
         return _as_json(f"{path}: {state} run", record)
-    summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
     if summary.get("kind") == "calibration":
         from sbi_lens.workflows.calibrate import CalibrationResult
 
         check_header(summary, "calibration", path)
-        return Info(str(CalibrationResult(path, summary)), summary)
-    if summary:
+        with whole(path, "calibration"):
+            return Info(str(CalibrationResult(path, summary)), summary)
+    if (path / SUMMARY).exists():
         result = load_result(path)
         return Info(str(result), result.summary)
     raise InputError(f"{path} is a folder that holds no store, result or run.")

@@ -5,14 +5,14 @@ from pathlib import Path
 from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.analyses.images.config import ImageConfig
 from sbi_lens.analyses.loading import ConfigLike, load_config
+from sbi_lens.analyses.unused import stages
 from sbi_lens.errors import InputError
-from sbi_lens.io.results import RUN_RECORD
+from sbi_lens.io.run_layout import RUN_RECORD, names_for
 from sbi_lens.io.schema import MAX_LENSES
 from sbi_lens.runtime.devices import resolve_device
-from sbi_lens.runtime.files import check_writable
-from sbi_lens.runtime.locks import exclusive
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
+from sbi_lens.workflows.outputs import claim_folder
 
 
 def run(
@@ -37,10 +37,11 @@ def run(
         raise InputError(f"survey.n_lenses is above {MAX_LENSES:,}, the most that a fit takes.")
     settings.simulator("survey")  # refuses an incomplete config before a folder is claimed
     name = Path(config).stem if isinstance(config, str | Path) else "experiment"
-    folder = RunFolder(Path(out) if out else Path("runs") / name, spread, device)
-    check_writable(folder.path / RUN_RECORD, overwrite=True)
-    with exclusive(folder.path):
-        folder.claim(settings, overwrite)
+    path, values = Path(out) if out else Path("runs") / name, settings.model_dump(mode="json")
+    names = names_for(values)
+    with claim_folder(path, names, (config, cluster), overwrite, RUN_RECORD) as output, stages():
+        folder = RunFolder(output, spread, device)
+        folder.begin(values, overwrite)
         if isinstance(settings, CustomConfig):
             from sbi_lens.workflows.experiments.custom import run_custom
 

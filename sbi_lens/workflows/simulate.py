@@ -4,12 +4,15 @@ from pathlib import Path
 
 from sbi_lens.analyses.custom.simulator import FunctionSimulator
 from sbi_lens.analyses.loading import ConfigLike, load_config
+from sbi_lens.analyses.unused import NETWORK, idle_in_training, name_unused
 from sbi_lens.errors import InputError
 from sbi_lens.runtime.files import locate
+from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.simulator import MAX_MOCKS, Purpose
 from sbi_lens.runtime.store import Store
 from sbi_lens.runtime.store_writing import fill_store
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
+from sbi_lens.workflows.outputs import resuming
 
 # Fewer batches than this are done before a cluster would have started.
 _CLUSTER_BATCHES = 31
@@ -39,9 +42,13 @@ def simulate(
     if not 1 <= n <= MAX_MOCKS:
         raise InputError(f"The number of mocks must be between 1 and {MAX_MOCKS:,}, not {n:,}.")
     simulator = settings.simulator(purpose)
+    idle = [*NETWORK, *idle_in_training(settings) * (purpose == "training")]
+    for line in name_unused(settings, f"simulate --purpose {purpose}", idle):
+        log(line)
     # Nothing is known of the speed of a user's simulator.
     least = 2 if isinstance(simulator, FunctionSimulator) else _CLUSTER_BATCHES
     pool = pool.for_job(small=n < least * simulator.batch_size)
-    return fill_store(
-        simulator, n, locate(out), seed=settings.seed, workers=pool, overwrite=overwrite
-    )
+    with resuming():
+        return fill_store(
+            simulator, n, locate(out), seed=settings.seed, workers=pool, overwrite=overwrite
+        )

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sbi_lens.analyses.loading import AnyConfig, ConfigLike, load_config
 from sbi_lens.analyses.training_examples import fresh_examples, network_for, stored_examples
+from sbi_lens.analyses.unused import idle_in_training, name_unused
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.neural.estimator import Estimator
@@ -13,8 +16,10 @@ from sbi_lens.neural.training import train_estimator
 from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.runtime.devices import resolve_device, torch_threads
-from sbi_lens.runtime.files import Place, check_writable
+from sbi_lens.runtime.files import Place
+from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.store import Store
+from sbi_lens.workflows.outputs import claim_file
 
 _LEAST_ROWS = 1000
 
@@ -47,8 +52,26 @@ def train(
     Without a store, every epoch simulates new lenses. Called again, it resumes from a checkpoint.
     """
     settings, path, target = load_config(config, seed), Path(out), resolve_device(device)
-    check_writable(path, overwrite)
+    checkpoint = path.parent / f"{path.name}.checkpoint"
+    with claim_file(path, {path: "estimator", checkpoint: "checkpoint"}, overwrite):
+        estimator = _trained(settings, store, checkpoint, workers, target, overwrite)
+        estimator.save(path)
+        checkpoint.unlink(missing_ok=True)
+    return TrainingResult(path, estimator)
+
+
+def _trained(
+    settings: AnyConfig,
+    store: str | Place | None,
+    checkpoint: Path,
+    threads: int | None,
+    target: torch.device,
+    afresh: bool,
+) -> Estimator:
     training: Any = settings.section("training")
+    command = "train" if store is None else "train --store"
+    for line in name_unused(settings, command, idle_in_training(settings)):
+        log(line)
     source = None if store is None else _training_store(store, settings)
     simulator = (
         _simulator_of(source)
@@ -69,17 +92,13 @@ def train(
         "store_seed": source.attributes["seed"] if source else None,
         "seed": settings.seed,
     }
-    checkpoint = path.with_name(f"{path.name}.checkpoint")
-    if overwrite:
+    if afresh:
         checkpoint.unlink(missing_ok=True)
     # On batches this small, a second thread gains little, and stalls badly on a busy machine.
-    with torch_threads(1 if workers is None else workers):
-        estimator = train_estimator(
+    with torch_threads(threads or 1):
+        return train_estimator(
             build, examples, training, provenance, checkpoint, settings.seed, target
         )
-    estimator.save(path)
-    checkpoint.unlink(missing_ok=True)
-    return TrainingResult(path, estimator)
 
 
 def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator:

@@ -1,63 +1,78 @@
-"""Writing a result so that H0 stays hidden, and lifting that."""
+"""Publishing a result of lenses so that H0 stays hidden, and lifting that."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from sbi_lens.cosmography.blinding import MARK, blinded, is_blinded, seal, unseal
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.blinding import MARK, SEALED, blinded, is_blinded, seal, unseal
+from sbi_lens.cosmography.lens_files import ARRAYS, RECEIPTS, SETTINGS, LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
 from sbi_lens.inference.posterior import Posterior
-from sbi_lens.io.results import save_result
+from sbi_lens.io.results import FILES, save_result
+from sbi_lens.io.unlisted import recognise
 from sbi_lens.report.lens_page import lens_page
-from sbi_lens.runtime.files import replacing, write_text
+from sbi_lens.runtime.output import SUMMARY, Output
+from sbi_lens.workflows.outputs import earlier
 
-_SEALED = "sealed.bin"
-
-
-def blind_folder(folder: Path) -> None:
-    """Before any work, so that no distance is ever written in the open. It lasts until lifted."""
-    write_text(folder / MARK, "H0 and distances are hidden. To see them: sbi-lens unblind FOLDER\n")
+RESULT = dict.fromkeys((SEALED, *FILES, MARK), 1)
 
 
-def publish(result: LensResult) -> LensResult:
-    """Saves the result, and returns as much of it as may be seen."""
-    if is_blinded(result.path):
-        whole = {
-            "summary": result.summary,
-            "draws": {name: values.tolist() for name, values in result.posterior.draws.items()},
-            "lenses": result.lenses.astype(object)
-            .where(result.lenses.notna(), None)
-            .to_dict("list"),
-        }
-        with replacing(result.path / _SEALED) as partial:
-            partial.write_bytes(seal(json.dumps(whole, default=str).encode()))
-        posterior, lenses = blinded(result.posterior, result.lenses)
-        summary = {name: value for name, value in result.summary.items() if name != "metrics"}
-        summary |= {"parameters": posterior.summary, "true_h0": None, "blinded": True}
-        result = replace(result, summary=summary, posterior=posterior, lenses=lenses)
-    save_result(result, lens_page(result))
+def withdraw(output: Output) -> None:
+    """Removes a result that is being replaced, so that `unblind` cannot publish it."""
+    output.remove([SUMMARY, *(name for name in RESULT if name != MARK)])
+
+
+def publish(result: LensResult, output: Output, known: Sequence[int] = ()) -> LensResult:
+    """Saves the result, and returns as much of it as may be seen. `known` is as for `blinded`."""
+    kept = [MARK, *(SETTINGS, RECEIPTS, ARRAYS) * result.from_images]
+    with output.publishing(earlier(output, kept)) as staged:
+        if is_blinded(result.path):
+            staged(SEALED).write_bytes(seal(_as_json(result).encode()))
+            posterior, lenses = blinded(result.posterior, result.lenses, known)
+            summary = {name: value for name, value in result.summary.items() if name != "metrics"}
+            summary |= {"parameters": posterior.summary, "true_h0": None, "blinded": True}
+            result = replace(result, summary=summary, posterior=posterior, lenses=lenses)
+        save_result(result, lens_page(result), staged)
     return result
 
 
 def unblind(path: str | Path) -> LensResult:
     """Rewrites a blinded result folder with its H0 and distances. Nothing is fitted again."""
     folder = Path(path)
-    if not (folder / _SEALED).exists():
-        raise InputError(f"{folder} holds no finished, blinded result.")
-    whole = json.loads(unseal((folder / _SEALED).read_bytes()))
+    refusal = InputError(f"{folder} holds no finished, blinded result.")
+    if not folder.is_dir():
+        raise refusal
+    with Output.claim(folder, recognise) as output:
+        # With the mark gone, an earlier call was stopped on its way.
+        if not output.holds(SEALED) or (is_blinded(folder) and not output.holds(SUMMARY)):
+            raise refusal
+        result = _from_json(folder, unseal((folder / SEALED).read_bytes()))
+        output.remove([MARK])
+        LensFiles(folder).rewrite(range(len(result.lenses) * result.from_images))
+        with output.publishing([SUMMARY]) as staged:
+            save_result(result, lens_page(result), staged)
+        output.remove([SEALED])
+    return result
+
+
+def _as_json(result: LensResult) -> str:
+    cells = result.lenses.astype(object).where(result.lenses.notna(), None)
+    draws = {name: values.tolist() for name, values in result.posterior.draws.items()}
+    whole = {"summary": result.summary, "draws": draws, "lenses": cells.to_dict("list")}
+    return json.dumps(whole, default=str)
+
+
+def _from_json(folder: Path, content: bytes) -> LensResult:
+    whole = json.loads(content)
     draws = {name: np.array(values) for name, values in whole["draws"].items()}
     cells = {
         k: [np.nan if cell is None else cell for cell in v] for k, v in whole["lenses"].items()
     }
     lenses = pd.DataFrame(cells).astype({"n_images": "Int64"} | whole["summary"].get("carried", {}))
     posterior = Posterior(draws, whole["summary"]["diagnostics"])
-    (folder / MARK).unlink(missing_ok=True)
-    LensFiles(folder).rewrite()
-    result = publish(LensResult(folder, whole["summary"], posterior, lenses))
-    (folder / _SEALED).unlink()
-    return result
+    return LensResult(folder, whole["summary"], posterior, lenses)

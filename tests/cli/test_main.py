@@ -1,9 +1,12 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+
+from sbi_lens.runtime import progress
 
 
 @pytest.fixture
@@ -25,6 +28,7 @@ def test_simulate_then_fit(command, tmp_path):
     assert json.loads(command("info mocks --json").stdout)["seed"] == 4
     done = command(
         "fit population mocks --config short.toml --model base --ignore-magnification --out fit"
+        " --workers 0"
     )
     assert done.returncode == 0
     assert "exact, base model, half-separation, no magnifications" in done.stdout
@@ -42,3 +46,39 @@ def test_bad_input_gives_a_message_and_no_traceback(command, tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("Error: lenses.txt, row 1 (line 2), column z_source")
     assert not (tmp_path / "fit").exists()
+
+
+def test_a_stopped_population_fit_says_what_is_true(tmp_path, survey):
+    columns = {name: values.tolist() for name, values in survey(3).items()}
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    (tmp_path / "a.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+    (tmp_path / "long.toml").write_text("[sampling]\neffective_draws = 100_000\n")
+    line = [
+        "fit",
+        "population",
+        "a.csv",
+        "--config",
+        "long.toml",
+        "--model",
+        "base",
+        "--out",
+        "fit",
+    ]
+    program = Path(sys.executable).with_name("sbi-lens")
+    with subprocess.Popen([program, *line], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as fit:
+        next(line for line in fit.stderr if "Finding the mode" in line)
+        time.sleep(4)
+        fit.terminate()
+        said = fit.stderr.read()
+    assert fit.returncode == 143
+    assert "No result was written" in said
+    assert "Traceback" not in said
+    assert not (tmp_path / "fit").exists()
+
+
+def test_progress_reaches_a_file(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "HEARTBEAT_SECONDS", 0.05, raising=False)
+    with progress.progress_bar("Fitting lenses", 200) as show:
+        show(74)
+        time.sleep(0.5)
+        assert "Fitting lenses: 37%" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from urllib.error import HTTPError
@@ -102,10 +103,10 @@ def test_an_existing_scheduler_is_used_and_left_running(client, tmp_path):
     [
         ("slurm", ["#SBATCH --cpus-per-task=4", "#SBATCH --mem=8G", "#SBATCH -t 01:00:00"]),
         ("slurm-gpu", ["#SBATCH --gres=gpu:1", "--lifetime 7080s"]),
-        ("pbs", ["#PBS -l select=1:ncpus=4:mem=8", "#PBS -l walltime=01:00:00"]),
-        ("sge", ["#$ -l h_rt=01:00:00", "#$ -l m_mem_free=2G"]),
+        ("pbs", ["#PBS -l select=1:ncpus=4:mem=8", "#PBS -l walltime=01:00:00", "#PBS -V"]),
+        ("sge", ["#$ -l h_rt=01:00:00", "#$ -l m_mem_free=2G", "#$ -V"]),
         ("lsf", ["#BSUB -W 1:00\n", "#BSUB -n 4"]),
-        ("htcondor", ["MY.DaskWorkerCores = 1", "Executable = /bin/sh"]),
+        ("htcondor", ["MY.DaskWorkerCores = 1", "Executable = /bin/sh", "getenv = True"]),
     ],
 )
 def test_each_schedulers_script(name, lines, tmp_path, monkeypatch):
@@ -113,6 +114,7 @@ def test_each_schedulers_script(name, lines, tmp_path, monkeypatch):
     script = sbi_lens.job_script(SETTINGS / f"{name}.toml")
     for line in [*lines, "--tls-key", "--nthreads 1", "OMP_NUM_THREADS=1", "--no-dashboard"]:
         assert line in script
+    assert "export MALLOC_MMAP_MAX_=0" in script
     assert not list(tmp_path.iterdir())
 
 
@@ -122,6 +124,7 @@ def test_each_schedulers_script(name, lines, tmp_path, monkeypatch):
         ({"walltime": "1h"}, "walltime"),
         ({"job": 3}, "Did you mean jobs"),
         ({"options": {"partition": "a"}}, "partition"),
+        ({"options": {"queue": "short\necho hello"}}, "queue has a line break"),
         ({"options": {"security": False}}, "cannot set security"),
         ({"scheduler": "existing", "address": "tls://127.0.0.1:1"}, "ca_file and cert"),
     ],
@@ -174,7 +177,7 @@ def test_slurm_simulates_and_fits_images_as_one_process_does(jobs, tmp_path, par
     [
         ({"python": "/no/such/python"}, "no worker arrives. Read their logs in .*jobs"),
         ({"options": {"queue": "none"}}, "sbatch did not take the job(.|\n)*invalid partition"),
-        ({"options": {"job_extra_directives": ["--hold"]}, "wait_hours": 0.001}, "No worker has"),
+        ({"options": {"job_extra_directives": ["--hold"]}, "wait_hours": 0.0005}, "No worker has"),
     ],
 )
 def test_slurm_says_why_no_worker_comes(jobs, tmp_path, quick, change, message):
@@ -182,3 +185,65 @@ def test_slurm_says_why_no_worker_comes(jobs, tmp_path, quick, change, message):
         sbi_lens.simulate(quick, 10, out=tmp_path / "s", cluster=jobs | change)
     held = subprocess.run(["squeue", "-h", "-t", "PD", "-o", "%r"], capture_output=True, text=True)
     assert "Held" not in held.stdout
+
+
+def pending(name):
+    line = ["squeue", "-h", "-t", "PD", "-n", name, "-o", "%i"]
+    return subprocess.run(line, capture_output=True, text=True).stdout.split()
+
+
+@slurm
+def test_slurm_jobs_that_are_cancelled_or_held_while_pending_are_replaced(jobs, tmp_path, capsys):
+    """The jobs also have spaces in their paths, and must get the allocator's settings."""
+
+    def interfere():
+        seen = []
+        for command in ("scancel {}", "scontrol hold {}", "scontrol update JobId={} StartTime=now"):
+            while not (new := [job for job in pending("meddled") if job not in seen]):
+                time.sleep(0.2)
+            seen += new
+            subprocess.run(command.format(new[0]).split(), check=True)
+
+    python = tmp_path / "my python"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    jobs |= {"python": str(python), "folder": str(tmp_path / "my jobs"), "wait_hours": 0.02}
+    jobs["options"] = {"job_name": "meddled", "job_extra_directives": ["--begin=now+600"]}
+    threading.Thread(target=interfere, daemon=True).start()
+    workers = choose_workers(None, jobs, "cpu")
+    (found,) = map_blocks(
+        lambda _: {k: v for k, v in os.environ.items() if "MALLOC" in k},
+        [0],
+        tmp_path / "done",
+        workers,
+        "",
+    )
+    assert (found["MALLOC_TRIM_THRESHOLD_"], found["MALLOC_MMAP_MAX_"]) == (str(2**30), "0")
+    said = capsys.readouterr().err
+    assert "has left the queue" in said and "is held (JobHeld" in said
+    assert len(list(tmp_path.glob("my jobs/*/*.err"))) == 1
+
+
+@slurm
+def test_slurm_is_asked_seldom_at_a_submit_limit_and_its_reason_is_shown_once(
+    jobs, tmp_path, capsys
+):
+    log = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.log")
+    log.with_name("full").touch()
+    threading.Timer(8, log.with_name("full").unlink).start()
+    jobs |= {"jobs": 2, "options": {"queue": "limited"}}
+    workers = choose_workers(None, jobs, "cpu")
+    assert len(map_blocks(lambda n: {"n": n}, range(4), tmp_path / "done", workers, "")) == 4
+    assert capsys.readouterr().err.count("QOSMaxSubmitJobPerUserLimit") == 1
+    assert 1 <= log.read_text().count("over the limit") <= 3
+
+
+def test_lsf_gives_its_reason(jobs, tmp_path, monkeypatch, quick):
+    (tmp_path / "bsub").write_text(
+        "#!/bin/sh\necho 'No such queue. Job not submitted.' >&2; exit 255"
+    )
+    (tmp_path / "bsub").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    jobs |= {"scheduler": "lsf", "options": {"use_stdin": True}}
+    with pytest.raises(InputError, match="bsub did not take the job: No such queue"):
+        sbi_lens.simulate(quick, 10, out=tmp_path / "s", cluster=jobs)

@@ -13,6 +13,7 @@ import xarray as xr
 
 import sbi_lens
 from sbi_lens.errors import InputError
+from sbi_lens.runtime import locks
 from sbi_lens.runtime.cluster_settings import Workers
 from sbi_lens.runtime.files import locate, write_json
 from sbi_lens.runtime.locks import exclusive
@@ -258,3 +259,43 @@ def test_a_store_lives_in_an_object_store(bucket, quick, tmp_path):
     trained = sbi_lens.train(quick, address, out=tmp_path / "estimator")
     assert trained.estimator.provenance["n_lenses"] == 40_000
     assert sbi_lens.simulate(quick, 50, out=address, overwrite=True).read()["r_eff"].shape == (50,)
+
+
+def test_a_store_is_refused_without_credentials(quick, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{own.getsockname()[1]}")
+        with pytest.raises(InputError, match="credentials"):
+            sbi_lens.simulate(quick, 10, out="s3://lenses/mocks.zarr")
+    pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
+
+
+def test_a_lock_is_renewed_after_a_failed_request(tmp_path, monkeypatch):
+    calls = []
+
+    def flaky(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            raise RuntimeError("as botocore's errors, no OSError")
+        write_json(*arguments)
+
+    monkeypatch.setattr(locks, "write_json", flaky)
+    monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.01)
+    with exclusive(tmp_path):
+        time.sleep(0.5)
+    assert len(calls) > 3
+
+
+def test_the_users_files_among_a_stores_own_stay(tmp_path):
+    path = fill(tmp_path / "s").path
+    mine = [path / "x/notes.txt", path / "receipts/notes.txt"]
+    for file in mine:
+        file.write_text("precious")
+    fill(path, 600)
+    assert_whole(fill(path, seed=1, overwrite=True), seed=1)
+    assert all(file.read_text() == "precious" for file in mine)

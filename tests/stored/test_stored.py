@@ -76,3 +76,28 @@ def test_lens_models_keep_their_draws_pictures_and_distances(expected):
 def test_a_blinded_result_and_a_calibration_open(expected):
     assert sbi_lens.unblind("blinded").parameters == expected["results"]["images"]["parameters"]
     assert sbi_lens.info("calibration").content["n_surveys"] == 5
+
+
+@since("0.3.0")
+def test_folders_with_no_list_of_their_files_resume(expected):
+    before = Path("calibration/surveys/0.json").stat().st_mtime_ns
+    options = {"estimator": "custom.safetensors", "surveys": 6, "workers": 0}
+    assert sbi_lens.calibrate("sphere.toml", out="calibration", **options).summary["n_surveys"] == 6
+    assert Path("calibration/surveys/0.json").stat().st_mtime_ns == before
+    found = sbi_lens.run("population.toml", out="run").fits["exact-base"]
+    assert found.parameters == expected["results"]["run/fits/exact-base"]["parameters"]
+    for name in ("summary.json", "report.html"):  # as a kill leaves it
+        Path("blinded", name).unlink()
+    result = sbi_lens.fit_images("images.zarr", out="blinded", config="images.toml")
+    assert "h0_offset" in result.parameters
+    assert result.lenses["seconds"].notna().all()  # fitted again, by today's model
+
+
+@since("0.2.0")
+def test_overwriting_them_removes_only_what_is_certainly_ours(expected):
+    mine = [Path("images/lenses/5.json"), Path("images/checks.json"), Path("images/notes")]
+    for file in mine:
+        file.write_text('{"mine": 1}')
+    sbi_lens.fit_h0("distances.csv", out="images", overwrite=True)
+    assert all(file.exists() for file in mine)
+    assert list(Path("images/lenses").iterdir()) == mine[:1]

@@ -129,8 +129,6 @@ def test_suggestions_are_right_and_a_unit_in_a_name_is_honoured(read):
 
 def test_nothing_is_passed_over_in_silence(read):
     assert "comments: 2" in read(CLEAN.replace("007", "#7")).warnings[0]
-    misspelt = read(CLEAN.replace("radial_mag_ratio,", "radial_mag_ration,"))
-    assert "--column radial_mag_ratio=radial_mag_ration" in misspelt.warnings[0]
     assert "names repeat: NA" in read(CLEAN.replace("007", "NA")).warnings[0]
 
 

@@ -28,12 +28,18 @@ def test_built_in_configs_load_by_name_and_survive_json(path):
         ("[survey.truth]\nmu_dn = 11", "mu_dn: unknown key"),
         ("[survey]\nhalo = 'contracted'\ntruth = { mu_dm = 11 }", "no effect on contracted"),
         ("[model", "not valid TOML"),
+        pytest.param("a = " + "[" * 2000 + "]" * 2000, "not valid TOML", id="nested"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(InputError, match=f"mine.toml.*{message}"):
         load_config(tmp_path / "mine.toml")
+
+
+def test_a_mistake_in_python_is_an_input_error():
+    with pytest.raises(InputError, match=r"Config: prior\.mu_dn: unknown key"):
+        Config(prior={"mu_dn": 11})
 
 
 def test_mocks_take_the_selection_of_the_model_unless_they_state_one():

@@ -182,8 +182,6 @@ def test_a_stopped_fit_resumes_and_the_order_of_lenses_changes_nothing(park, tmp
     resumed = sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park)
     assert opened == [0, 1, 2, 2, 3]
     pd.testing.assert_frame_equal(untimed(resumed), untimed(whole))
-    with pytest.raises(InputError, match="exists"):
-        sbi_lens.fit_images(store, out=tmp_path / "stopped", config=park)
 
     monkeypatch.undo()
     spread = sbi_lens.fit_images(store, out=tmp_path / "spread", config=park, workers=2)

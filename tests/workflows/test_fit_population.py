@@ -190,3 +190,22 @@ def test_the_network_survives_the_far_corners_of_the_default_prior(table, tmp_pa
     assert fit_population(table(6), out=tmp_path, method="neural", config=config).summary[
         "converged"
     ]
+
+
+@pytest.fixture(scope="module")
+def hundred(table, tmp_path_factory):
+    config = Config(sampling={"effective_draws": 400})
+    out = tmp_path_factory.mktemp("fit")
+    return config, fit_population(table(100)[1:], out=out, config=config, method="neural")
+
+
+@pytest.mark.parametrize("columns", [["theta_1", "theta_2"], ["r_eff"]])
+def test_a_row_ten_times_too_large_is_named_and_moves_nothing(table, hundred, tmp_path, columns):
+    (config, clean), lenses = hundred, table(100)
+    lenses.loc[0, columns] *= 10
+    result = fit_population(lenses, out=tmp_path, config=config, method="neural")
+    assert result.lenses["status"][0].endswith("10 times too large")
+    assert (result.lenses["status"][1:] == "ok").all()
+    for name, found in result.parameters.items():
+        shift = found["median"] - clean.parameters[name]["median"]
+        assert abs(shift) < 0.3 * clean.posterior.sigma(name)

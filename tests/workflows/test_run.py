@@ -51,7 +51,7 @@ def test_the_papers_experiment_draws_its_tables_and_figures(paper, tmp_path):
 
 def test_a_run_leaves_other_peoples_files_alone(quick, tmp_path):
     (tmp_path / "catalogue.csv").write_text("mine")
-    with pytest.raises(InputError, match="no run made"):
+    with pytest.raises(InputError, match="no record"):
         run(quick, out=tmp_path, overwrite=True)
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from sbi_lens.analyses.calibration_settings import Calibration
 from sbi_lens.inference.priors import Variable
 from sbi_lens.inference.sampling_settings import Sampling
+from sbi_lens.io.run_layout import fit_name
 from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.population.mocks import Contraction, Observing, PopulationSimulator
 from sbi_lens.population.model import (
@@ -86,13 +87,7 @@ class FitOptions(Settings):
 
     @property
     def name(self) -> str:
-        parts = [
-            self.method,
-            self.model,
-            self.lensing,
-            "no-magnification" * self.ignore_magnification,
-        ]
-        return "-".join(filter(None, parts))
+        return fit_name(dict(self))
 
 
 class Config(Settings):

@@ -13,6 +13,7 @@ from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.mocks.instrument import Instrument
 from sbi_lens.imaging.mocks.simulator import ImageSimulator, Universe
 from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.io.run_layout import fit_name
 from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.runtime.settings import Settings
 from sbi_lens.runtime.simulator import MAX_MOCKS, Purpose
@@ -45,7 +46,7 @@ class ImageFitOptions(Settings):
 
     @property
     def name(self) -> str:
-        return f"{self.method}-{self.exposure:g}s" if self.exposure else self.method
+        return fit_name(dict(self))
 
 
 class ImageConfig(Settings):

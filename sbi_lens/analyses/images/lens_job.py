@@ -1,5 +1,6 @@
 """What a worker does for one lens: opens its files, fits it, and writes its draws."""
 
+import hashlib
 import math
 import time
 import zlib
@@ -35,6 +36,7 @@ from sbi_lens.runtime.devices import torch_threads
 from sbi_lens.runtime.random import Random
 
 UNREADABLE = "unreadable"
+_MODEL = 2  # raised when a change to the fit makes earlier lenses unlike new ones
 _PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *KINEMATICS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _RENAMED = {"r_eff": "light_radius", "magnitude": "light_mag"}
@@ -51,11 +53,15 @@ class LensJob:
     device: torch.device
     flexible: bool
 
-    def fingerprint(self, lens: Lens) -> int:
-        """Changes when the lens's rows, one of their files, or the kind of light does."""
-        paths = [split_extension(row[name])[0] for row in lens["bands"] for name in FILES]
-        stamps = [_stamp(Path(path)) for path in paths if path]
-        return zlib.crc32(repr([sorted(lens.items()), stamps, self.flexible]).encode())
+    def fingerprint(self, lens: Lens) -> str:
+        """Changes when the lens's cells, its files or the model do, but not with its row."""
+        stamps = [_stamp(path) for path in files_of(lens)]
+        # A lens with no name goes by its row's number.
+        name = "" if lens["name"] == str(lens["row"] + 1) else lens["name"]
+        own = {key: value for key, value in lens.items() if key not in ("row", "name", "bands")}
+        bands = [{k: v for k, v in row.items() if k != "name"} for row in lens["bands"]]
+        parts = [_MODEL, self.flexible, name, own, bands, stamps, lens["store"] and lens["row"]]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
     def __call__(self, lens: Lens) -> Receipt:
         """Whatever goes wrong with a lens becomes its status, and stops no other."""
@@ -86,6 +92,11 @@ class LensJob:
             k: v for k, v in values.items() if isinstance(v, str) or math.isfinite(v)
         }
         return {"name": lens["name"], "input": self.fingerprint(lens)} | receipt
+
+
+def files_of(lens: Lens) -> list[Path]:
+    cells = (row[name] for row in lens["bands"] for name in FILES)
+    return [Path(split_extension(cell)[0]) for cell in cells if cell]
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -31,7 +31,7 @@ class Cutout:
     pixel_scale: float
     zero_point: float
     positions: Tensor  # of images A to D; NaN where not given
-    delays: Tensor  # days after image A; NaN where not given, and for A itself
+    delays: Tensor  # days after image `delays_from`; NaN where not given, and for that one
     delay_errors: Tensor
     origin: Origin = field(kw_only=True)
     position_error: float | None = None  # None: the positions are only rough
@@ -40,6 +40,7 @@ class Cutout:
     quasar: bool | None = None  # None: not known
     centre: complex = 0j  # of these pixels, if they are part of the whole
     registration: Registration = Registration()
+    delays_from: int = 0
 
     @cached_property
     def camera(self) -> Camera:

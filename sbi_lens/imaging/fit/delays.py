@@ -31,7 +31,7 @@ def match_labels(cutout: Cutout, images: Tensor) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Delays:
-    first: int  # the model's index of image A
+    first: int  # the model's index of the image that they count from
     others: list[int]
     values: Tensor
     errors: Tensor
@@ -40,10 +40,10 @@ class Delays:
     def tie(cls, cutout: Cutout, images: Tensor) -> "Delays | None":
         image_of = match_labels(cutout, images)
         timed = [label for label in image_of if cutout.delays[label].isfinite()]
-        if not timed or 0 not in image_of:
+        if not timed or cutout.delays_from not in image_of:
             return None
-        others = [image_of[label] for label in timed]
-        return cls(image_of[0], others, cutout.delays[timed], cutout.delay_errors[timed])
+        first, *others = (image_of[label] for label in (cutout.delays_from, *timed))
+        return cls(first, others, cutout.delays[timed], cutout.delay_errors[timed])
 
     def distance(self, fermat: Tensor) -> Columns:
         """The time-delay distance in Mpc for no kappa_ext, and the delays' error in it."""

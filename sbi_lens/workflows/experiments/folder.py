@@ -7,30 +7,21 @@ from typing import Any
 from sbi_lens.analyses.catalogues.config import Config
 from sbi_lens.analyses.loading import AnyConfig
 from sbi_lens.errors import InputError
-from sbi_lens.inference.results import REPORT, SUMMARY, Reported
-from sbi_lens.io.results import RUN_RECORD, versions
+from sbi_lens.inference.results import Reported
+from sbi_lens.io.results import versions
+from sbi_lens.io.run_layout import CALIBRATION, ESTIMATOR, NETWORKS, RUN_RECORD, TRAINING, names_for
+from sbi_lens.io.unlisted import recognise
 from sbi_lens.report.calibration_page import findings
 from sbi_lens.runtime.cluster_settings import Workers
-from sbi_lens.runtime.files import read_json, remove, write_json, write_text
+from sbi_lens.runtime.files import json_text, read_json
 from sbi_lens.runtime.formats import check_header, header
+from sbi_lens.runtime.locks import exclusive
+from sbi_lens.runtime.output import ELSEWHERE, RECORD, REPORT, SUMMARY, Output
 from sbi_lens.runtime.progress import log
+from sbi_lens.runtime.store import is_group
+from sbi_lens.runtime.store_writing import remove_store
+from sbi_lens.workflows.outputs import earlier
 from sbi_lens.workflows.simulate import simulate
-
-SURVEY, CATALOGUE, FITS, DEPTHS = "survey.zarr", "catalogue.csv", "fits", "depths"
-_CALIBRATION = "calibration"
-_TRAINING, _ESTIMATOR = "training.zarr", "estimator.safetensors"
-_OWN = (
-    SURVEY,
-    CATALOGUE,
-    DEPTHS,
-    _TRAINING,
-    _ESTIMATOR,
-    f"{_ESTIMATOR}.checkpoint",
-    FITS,
-    _CALIBRATION,
-    REPORT,
-    SUMMARY,
-)
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,9 +37,13 @@ class RunResult(Reported):
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    output: Output
     workers: Workers
     device: str  # of this process
+
+    @property
+    def path(self) -> Path:
+        return self.output.path
 
     @property
     def spread(self) -> dict[str, Any]:
@@ -62,35 +57,47 @@ class RunFolder:
         threads = None if self.workers.cluster else self.workers.count or None
         return {"workers": threads, "device": self.device}
 
-    def claim(self, settings: AnyConfig, overwrite: bool) -> None:
+    def begin(self, settings: dict[str, Any], overwrite: bool) -> None:
         """Makes sure that all this run will find in the folder is its own."""
-        folder = self.path
-        if (folder / RUN_RECORD).exists():
-            record = read_json(folder / RUN_RECORD)
-            check_header(record, "run", folder)
-            if overwrite:
-                for path in (folder / name for name in _OWN):
-                    remove(path)
-            elif record["settings"] != settings.model_dump(mode="json"):
-                raise InputError(
-                    f"{folder} holds a run with other settings. Choose another --out, or replace "
-                    "it with --overwrite."
-                )
-        elif found := [name for name in _OWN if (folder / name).exists()]:
-            raise InputError(f"{folder} holds {found[0]}, which no run made. Choose another --out.")
-        write_json(
-            folder / RUN_RECORD, header("run") | {"settings": settings.model_dump(mode="json")}
-        )
+        output, names = self.output, names_for(settings)
+        for name in (name for name in names if name.endswith("/") and name not in output.names):
+            inner = self.path / name
+            if inner.is_file() or is_group(inner) or (inner / RECORD).exists() or recognise(inner):
+                raise InputError(f"{inner} exists, and no run made it. Choose another --out.")
+        if overwrite:
+            output.remove([SUMMARY, REPORT])
+            for name in (name for name in output.names if name.endswith("/")):
+                _clear(self.path / name)
+            output.remove(earlier(output, [RUN_RECORD]))
+        elif output.holds(RUN_RECORD):
+            record = read_json(self.path / RUN_RECORD)
+            check_header(record, "run", self.path)
+            if record.get("settings") != settings:
+                raise InputError(f"{self.path} holds a run with other settings. {ELSEWHERE}")
+        output.write(RUN_RECORD, json_text(header("run") | {"settings": settings}))
+
+    def place(self, name: str) -> Path:
+        """For a stage that is about to write there."""
+        self.output.reserve({name: 1})
+        return self.path / name
+
+    def has_result(self, name: str) -> bool:
+        with Output.claim(self.place(name), recognise) as inner:
+            return inner.finished(SUMMARY)
 
     def trained(self, settings: AnyConfig) -> Path | None:
         """The run's own estimator, if its config asks for one."""
-        path = self.path / _ESTIMATOR
+        path = self.path / ESTIMATOR
         if settings.training and not path.exists():
             from sbi_lens.workflows.train import train
 
             log(f"Simulating {settings.training.n_lenses:,} lenses to train on")
-            store = simulate(settings, out=self.path / _TRAINING, purpose="training", **self.spread)
+            store = simulate(settings, out=self.place(TRAINING), purpose="training", **self.spread)
+            self.output.reserve(dict.fromkeys(NETWORKS, 1))
             log(str(train(settings, store.path, out=path, **self.here)))
+        if settings.training:
+            with exclusive(self.path, ESTIMATOR):  # which clears what a kill has left of it
+                self.output.remove(name for name in NETWORKS if name != ESTIMATOR)
         return path if settings.training else None
 
     def calibrated(self, settings: AnyConfig, estimator: Path | None) -> list[str]:
@@ -101,14 +108,25 @@ class RunFolder:
 
         log(f"Calibrating on {settings.calibration.surveys:,} surveys")
         exact = isinstance(settings, Config) and settings.fits[0].method == "exact"
-        out = self.path / _CALIBRATION
+        out = self.place(CALIBRATION)
         result = calibrate(settings, out=out, estimator=None if exact else estimator, **self.spread)
         return [
             *findings(result.summary),
             *result.summary["warnings"],
-            f"Its report is {_CALIBRATION}/{REPORT}.",
+            f"Its report is {CALIBRATION}{REPORT}.",
         ]
 
     def finish(self, report: str, summary: dict[str, Any]) -> None:
-        write_text(self.path / REPORT, report)
-        write_json(self.path / SUMMARY, header("run") | summary | {"versions": versions()})
+        summary = header("run") | summary | {"versions": versions()}
+        with self.output.publishing([SUMMARY]) as staged:
+            staged(REPORT).write_text(report, encoding="utf-8")
+            staged(SUMMARY).write_text(json_text(summary), encoding="utf-8")
+
+
+def _clear(inner: Path) -> None:
+    """A stage's own files."""
+    if inner.suffix == ".zarr":
+        remove_store(inner)
+    elif inner.is_dir():
+        with Output.claim(inner, recognise) as output:
+            output.remove(earlier(output))

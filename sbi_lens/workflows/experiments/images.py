@@ -2,11 +2,11 @@
 
 from sbi_lens.analyses.images.config import ImageConfig
 from sbi_lens.cosmography.result import LensResult
-from sbi_lens.inference.results import SUMMARY
 from sbi_lens.io.results import load_as_result
+from sbi_lens.io.run_layout import fit_folder, survey_store
 from sbi_lens.report.image_run_page import image_run_page
 from sbi_lens.runtime.progress import log
-from sbi_lens.workflows.experiments.folder import DEPTHS, FITS, SURVEY, RunFolder, RunResult
+from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
 from sbi_lens.workflows.fit_images import fit_images
 from sbi_lens.workflows.simulate import simulate
 
@@ -19,12 +19,12 @@ def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
         label = (
             f"{options.method}, {f'{exposure:g}' if isinstance(exposure, float) else exposure} s"
         )
-        path = folder.path / FITS / options.name
-        if not (path / SUMMARY).exists():
+        path = folder.path / fit_folder(options.name)
+        if not folder.has_result(fit_folder(options.name)):
             log(f"Simulating and fitting {settings.survey.n_lenses:,} lenses: {label}")
             survey = simulate(
                 seen,
-                out=folder.path / (f"{DEPTHS}/{exposure:g}s.zarr" if options.exposure else SURVEY),
+                out=folder.place(survey_store(options.exposure)),
                 purpose="survey",
                 device=folder.device,
             )

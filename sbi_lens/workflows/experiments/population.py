@@ -1,36 +1,33 @@
 """An experiment on a catalogue."""
 
 from sbi_lens.analyses.catalogues.config import Config
-from sbi_lens.inference.results import SUMMARY
-from sbi_lens.io.catalogue import read_catalogue
+from sbi_lens.io.catalogue import store_as_csv
 from sbi_lens.io.results import load_as_result
+from sbi_lens.io.run_layout import CATALOGUE, SURVEY, fit_folder
 from sbi_lens.population.result import PopulationResult, neural_shifts
 from sbi_lens.population.truth import true_galaxies, true_hyper
 from sbi_lens.report.population_run_page import Experiment, population_run_page
-from sbi_lens.runtime.files import write_text
 from sbi_lens.runtime.progress import log
-from sbi_lens.workflows.experiments.folder import CATALOGUE, FITS, SURVEY, RunFolder, RunResult
+from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
 from sbi_lens.workflows.fit_population import fit_population
 from sbi_lens.workflows.simulate import simulate
 
 
 def run_population(settings: Config, folder: RunFolder) -> RunResult:
     log(f"Simulating the survey of {settings.survey.n_lenses:,} lenses")
-    survey = simulate(settings, out=folder.path / SURVEY, purpose="survey", device=folder.device)
+    survey = simulate(settings, out=folder.place(SURVEY), purpose="survey", device=folder.device)
     if not (folder.path / CATALOGUE).exists():
-        table = read_catalogue(survey.path).table
-        write_text(folder.path / CATALOGUE, table.to_csv(index=False, lineterminator="\n"))
+        folder.output.write(CATALOGUE, store_as_csv(folder.path / SURVEY))
     estimator, fits = folder.trained(settings), {}
     for options in settings.fits:
-        path = folder.path / FITS / options.name
-        if not (path / SUMMARY).exists():
+        path = folder.path / fit_folder(options.name)
+        if not folder.has_result(fit_folder(options.name)):
             log(f"Fitting {options.name}")
             fit_population(
                 survey.path,
                 out=path,
                 config=settings,
                 estimator=estimator if options.method == "neural" else None,
-                overwrite=True,
                 **dict(options) | folder.here,
             )
         fits[options.name] = load_as_result(PopulationResult, path)
