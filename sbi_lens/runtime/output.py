@@ -39,6 +39,9 @@ class Output:
         inside = (n for n in own if not Path(n).is_absolute() and ".." not in Path(n).parts)
         self._own = {name: own[name] for name in inside}
         self._publishing = set(listed.get("publishing", ()))
+        # A kill can leave names whose files were not yet written, or were already gone.
+        if gone := [n for n in self._own if not _is_series(n) and not os.path.lexists(path / n)]:
+            self.remove(gone)
 
     @classmethod
     @contextmanager
