@@ -13,6 +13,7 @@ from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.results import OK
 from sbi_lens.inference.sampling_settings import Sampling
+from sbi_lens.population.checks import MIN_LENSES
 from sbi_lens.population.exact import Scout
 from sbi_lens.population.exact_fit import fit_exact
 from sbi_lens.population.features import OWN
@@ -59,6 +60,7 @@ class PopulationFitter:
         no_images = lenses["ring"].isnan().nonzero()[:, 0].tolist()
         reasons = dict.fromkeys(no_images, f"{LEFT_OUT}: this mock is no lens")
         sieve = _Sieve(names, lenses, reasons)
+        reasons |= _copies(lenses) | reasons
         if used := sieve.used:
             slips = decimal_slips(sieve.kept, self.model, self.prior, random)
             reasons |= {used[index]: f"{OUTLIER}: {how}" for index, how in slips.items()}
@@ -173,6 +175,18 @@ class _Sieve:
             f"{self.reasons[0].partition(': ')[2]}. Check the units and the columns with "
             "sbi-lens info."
         )
+
+
+def _copies(lenses: Columns) -> dict[int, str]:
+    """Copies of a handful of lenses lie exactly on some relation, so every scatter would vanish."""
+    first: dict[tuple, int] = {}
+    found = {}
+    for row, values in enumerate(torch.stack(list(lenses.values()), 1).nan_to_num(0.0).tolist()):
+        if (original := first.setdefault(tuple(values), row)) != row:
+            found[row] = f"{LEFT_OUT}: it is a copy of row {original + 1}"
+        if len(first) >= MIN_LENSES:
+            return {}
+    return found
 
 
 def _rows(chosen: Tensor) -> Tensor:

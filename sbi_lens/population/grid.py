@@ -14,6 +14,7 @@ from sbi_lens.population.model import MAX_OVERSHOOT, Model, Slopes
 from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
 
 _GROUP_LENSES = 128
+_DEPTHS, _MOST_PADDED = (8, 5, 3, 1), 1.2
 _PLACE = ("log_mstar", "log_mdm", "slope")
 _BITS = 1 / math.log(2)  # on a CPU, exp2 is several times quicker than exp
 _CLEAR = 4.2  # sigma from a limit, beyond which it cuts off under 0.002% of the slopes
@@ -25,13 +26,15 @@ class Grid:
     def __init__(self, panels: Columns, lenses: Columns, model: Model) -> None:
         self._model, self._shape = model, panels["log_weight"].shape
         self._like = panels["slope"].new_empty(0)
-        counts = panels["lens"].bincount(minlength=n_rows(lenses))
+        bundles = _bundles(panels)
+        self._depth = bundles.shape[1]
+        counts = panels["lens"][bundles[:, 0]].bincount(minlength=n_rows(lenses))
         starts = counts.cumsum(0) - counts
         order = counts.argsort(stable=True)
         self._order = order[counts[order] > 0]
         size = min(_GROUP_LENSES, max(20, len(self._order) // 8))
         groups = self._order.split(size) if len(self._order) else ()
-        self._groups = [_pack(panels, starts[lens], counts[lens]) for lens in groups]
+        self._groups = [_pack(panels, bundles, starts[lens], counts[lens]) for lens in groups]
         self._light = {k: lenses[k][:, None] for k in ("log_reff", "log_mstar", "log_mstar_err")}
 
     def log_likelihoods(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor]]:
@@ -82,32 +85,60 @@ class Grid:
         powers = [nodes["log2_weight"], place, place.square(), place[:, :1] * place[:, 1:]]
         exponent = (terms["quadratic"] @ torch.cat(powers, 1)).flatten(0, 1)
 
+        layers = self._depth, place.shape[2] // self._depth  # each has the same stellar masses
+
         def slopes_of(pairs: Tensor) -> tuple[Tensor, Slopes]:
-            """For these pairs of a lens and a row: the mean slopes, and their distribution."""
-            middle, trend, sigma = terms["slopes"].flatten(0, 1)[pairs].T[..., None]
-            mean = (trend * place[:, 0].index_select(0, pairs // shape[1])).add_(middle)
+            """For these pairs of a lens and a row: one layer's mean slopes, and their spread."""
+            middle, trend, sigma = terms["slopes"].flatten(0, 1)[pairs].T[..., None, None]
+            masses = place[:, :1, : layers[1]].index_select(0, pairs // shape[1])
+            mean = (trend * masses).add_(middle)
             return mean, Slopes(mean, sigma, self._model.slope_range)
 
         room = terms["room"].flatten()
         if len(pairs := (room < -MAX_OVERSHOOT).nonzero()[:, 0]):
             mean, slopes = slopes_of(pairs)
             slope = (place[:, 2] + nodes["centre"][:, 2:]).index_select(0, pairs // shape[1])
-            change = (slope - mean) ** 2 - (slope - slopes.mean) ** 2
-            exponent.index_add_(0, pairs, change * (0.5 * _BITS / slopes.sigma**2))
+            change = (slopes.mean - mean) * (2 * slope.unflatten(1, layers) - mean - slopes.mean)
+            exponent.index_add_(0, pairs, (change * (0.5 * _BITS / slopes.sigma**2)).flatten(1))
         peak = exponent.detach().amax(1, keepdim=True)
         # The clamp keeps the powers above the numbers whose arithmetic is slow.
         values = exponent.sub_(peak).clamp_(min=-86).exp2_()
         if len(pairs := (room < _CLEAR).nonzero()[:, 0]):
-            cut = values.index_select(0, pairs) / slopes_of(pairs)[1].share_inside()
+            factor = slopes_of(pairs)[1].share_inside().reciprocal()
+            cut = (values.index_select(0, pairs).unflatten(1, layers) * factor).flatten(1)
             values = (values.clone() if values.requires_grad else values).index_copy_(0, pairs, cut)
         return values.unflatten(0, shape), peak.view(shape) + terms["constant"]
 
 
-def _pack(panels: Columns, starts: Tensor, counts: Tensor) -> Columns:
+def _bundles(panels: Columns) -> Tensor:
+    """Rows of panels that differ only in their slope, lens by lens, and padded with -1.
+
+    The share of slopes within their limits is costly, and depends on a node's stellar mass alone.
+    """
+    order = torch.arange(n_rows(panels), device=panels["lens"].device)
+    keys = [panels[name] for name in ("high", "low", "lens")]
+    for key in keys:
+        order = order[key[order].argsort(stable=True)]
+    new = torch.stack([key[order] != key[order].roll(1) for key in keys]).any(0)
+    new[:1] = True
+    starts = new.nonzero()[:, 0]
+    place = torch.arange(len(order), device=order.device) - starts[new.cumsum(0) - 1]
+    for depth in _DEPTHS:
+        first = place % depth == 0
+        if depth * int(first.sum()) <= _MOST_PADDED * len(order):
+            break
+    bundles = order.new_full((int(first.sum()), depth), -1)
+    bundles[first.cumsum(0) - 1, place % depth] = order
+    return bundles
+
+
+def _pack(panels: Columns, bundles: Tensor, starts: Tensor, counts: Tensor) -> Columns:
     """A row of nodes for each lens, about their own centre so that their squares keep precision."""
     column = torch.arange(int(counts.max()), device=counts.device)
-    padding = column >= counts[:, None]
-    panel = starts[:, None] + column * ~padding
+    beyond = column >= counts[:, None]
+    panel = bundles[starts[:, None] + column * ~beyond].mT  # (lens, layer, bundle)
+    padding = ((panel < 0) | beyond[:, None]).flatten(1)
+    panel = panel.where(panel >= 0, panel[:, :1]).flatten(1)
     log2_weight = (_BITS * panels["log_weight"][panel]).masked_fill_(padding[..., None], -1e30)
     parts = (panels[name][panel].view(*panel.shape, -1).expand_as(log2_weight) for name in _PLACE)
     place = torch.stack(list(parts), 1).flatten(2)

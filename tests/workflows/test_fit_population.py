@@ -209,3 +209,8 @@ def test_a_row_ten_times_too_large_is_named_and_moves_nothing(table, hundred, tm
     for name, found in result.parameters.items():
         shift = found["median"] - clean.parameters[name]["median"]
         assert abs(shift) < 0.3 * clean.posterior.sigma(name)
+
+
+def test_ten_copies_of_one_lens_are_one_lens(table, quick, tmp_path):
+    result = fit_population(pd.concat([table(1)] * 10), out=tmp_path, config=quick, model="base")
+    assert result.lenses["status"].tolist() == ["ok", *["left out: it is a copy of row 1"] * 9]
