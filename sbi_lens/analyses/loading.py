@@ -3,7 +3,7 @@
 import tomllib
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,7 +16,6 @@ from sbi_lens.runtime.settings import Settings, explained
 
 AnyConfig = Config | ImageConfig | CustomConfig
 ConfigLike = AnyConfig | str | Path | None
-SomeConfig = TypeVar("SomeConfig", Config, ImageConfig, CustomConfig)
 _KINDS: dict[Any, Any] = {None: Config, "images": ImageConfig, "custom": CustomConfig}
 _SERVES = {Config: "catalogues", ImageConfig: "images", CustomConfig: "your own simulator"}
 
@@ -34,7 +33,9 @@ def load_config(source: ConfigLike, seed: int | None = None, **changes: Any) -> 
     return validate(kind, _merged(config.model_dump(exclude_unset=True), changes), "changes")
 
 
-def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None) -> SomeConfig:
+def load_as[SomeConfig: (Config, ImageConfig, CustomConfig)](
+    kind: type[SomeConfig], source: ConfigLike, seed: int | None = None
+) -> SomeConfig:
     values = _read(source)
     if (stated := _stated_kind(source, values) or kind) is not kind:
         raise InputError(
@@ -43,7 +44,7 @@ def load_as(kind: type[SomeConfig], source: ConfigLike, seed: int | None = None)
     return _seeded(kind, source, values, seed)
 
 
-def _seeded(
+def _seeded[SomeConfig: (Config, ImageConfig, CustomConfig)](
     kind: type[SomeConfig], source: ConfigLike, values: dict[str, Any], seed: int | None
 ) -> SomeConfig:
     config = source if isinstance(source, kind) else validate(kind, values, source)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
@@ -21,7 +21,6 @@ from sbi_lens.runtime.output import REPORT, SUMMARY
 
 POSTERIOR, LENSES, CHECKS = "posterior.nc", "lenses.csv", "checks.json"
 FILES = (SUMMARY, REPORT, POSTERIOR, LENSES)  # of every result
-Result = TypeVar("Result", PopulationResult, LensResult)
 
 # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
 _FORMULA = re.compile(r"^(?='*[=+\-@])")
@@ -98,7 +97,9 @@ def _opened(folder: Path, summary: dict[str, Any]) -> PopulationResult | LensRes
     return PopulationResult(folder, summary, posterior, lenses, checks)
 
 
-def load_as_result(kind: type[Result], folder: Path) -> Result:
+def load_as_result[Result: (PopulationResult, LensResult)](
+    kind: type[Result], folder: Path
+) -> Result:
     result = load_result(folder)
     if not isinstance(result, kind):
         raise InputError(f"{folder} holds the result of another kind of fit.")

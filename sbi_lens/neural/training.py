@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,8 +19,6 @@ from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.progress import log, progress_bar
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.tensor_files import read_tensors, write_tensors
-
-SomeEstimator = TypeVar("SomeEstimator", bound=Estimator)
 
 CHECKPOINT_SECONDS = 60.0
 
@@ -36,7 +34,7 @@ class Examples:
     repeat: bool = False
 
 
-def train_estimator(
+def train_estimator[SomeEstimator: Estimator](
     build: Callable[[Columns], SomeEstimator],
     examples: Examples,
     schedule: Schedule,

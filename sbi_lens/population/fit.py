@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -33,7 +33,6 @@ LEFT_OUT, OUTLIER = "left out", "outlier"
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
 _SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids
 _MOST_FITS, _MOST_OUTLIERS, _NEARLY = 4, 0.1, 5.5  # a count; a share of the lenses; sigma
-Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class _Sieve:
     def kept(self) -> Columns:
         return take(self.lenses, torch.tensor(self.used, device=self.lenses["ring"].device))
 
-    def sift(self, screen: Callable[[Columns], tuple[Found, dict[int, str]]]) -> Found:
+    def sift[Found](self, screen: Callable[[Columns], tuple[Found, dict[int, str]]]) -> Found:
         """Leaves out what `screen` objects to until nothing is, and returns its last result."""
         while used := self.used:
             found, impossible = screen(self.kept)

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from sbi_lens.runtime.cluster_settings import Workers
 from sbi_lens.runtime.files import Place, json_or_empty, write_json
 from sbi_lens.runtime.progress import progress_bar
 
 Receipt = dict[str, Any]
-Block = TypeVar("Block")
-Folder = TypeVar("Folder", bound=Place)
 
 
-def receipt_path(folder: Folder, block: int) -> Folder:
+def receipt_path[Folder: Place](folder: Folder, block: int) -> Folder:
     return folder / f"{block}.json"  # type: ignore[return-value]
 
 
@@ -22,7 +20,7 @@ def finished_blocks(folder: Place) -> list[int]:
     return sorted(int(stem) for stem in stems if stem.isdecimal() and stem == str(int(stem)))
 
 
-def map_blocks(
+def map_blocks[Block](
     work: Callable[[Block], Receipt],
     blocks: Sequence[Block],
     receipts: Place,
@@ -51,7 +49,7 @@ def map_blocks(
     return [found[block] for block in range(len(blocks))]
 
 
-def _results(
+def _results[Block](
     work: Callable[[Block], Receipt], blocks: dict[int, Block], workers: Workers
 ) -> Generator[tuple[int, Receipt], None, None]:
     if blocks and workers.count != 0:
