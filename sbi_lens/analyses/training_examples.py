@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import batched
 
 import torch
 
@@ -15,7 +16,7 @@ from sbi_lens.neural import posterior_estimator
 from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.neural.estimator import Estimator
 from sbi_lens.neural.training import Examples
-from sbi_lens.neural.training_settings import Architecture
+from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.population import features
 from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
@@ -26,6 +27,7 @@ from sbi_lens.runtime.store import Store
 Prepare = Callable[[Random, Columns], Columns]  # makes examples of mocks
 _HELD_OUT_BATCHES, _LEAST_HELD_OUT, _LEAST_BLOCK = 4, 512, 8192
 _HELD_OUT_SHARE, _MOST_BLOCK_BYTES = 0.1, 2**27
+_LARGE_BATCHES = 16  # to a block
 
 
 def network_for(
@@ -57,32 +59,40 @@ def network_for(
 
 
 def fresh_examples(
-    simulator: Simulator, prepare: Prepare, n: int, seed: int, device: torch.device
+    simulator: Simulator, prepare: Prepare, n: int, batch_size: int, seed: int, device: torch.device
 ) -> Examples:
+    held_out = _held_out(simulator, prepare, seed)
     size = simulator.batch_size * -(-_LEAST_HELD_OUT // simulator.batch_size)
+    if batch_size >= size:  # such batches are meant for a GPU, which also simulates many at once
+        if isinstance(simulator, ImageSimulator | PopulationSimulator):
+            simulator = simulator.model_copy(update={"least_batch": _LARGE_BATCHES * batch_size})
+        size = _LARGE_BATCHES * batch_size
 
     def block(index: int, random: Random) -> Columns:
         stop = min((index + 1) * size, n)
         return prepare(random, simulate_rows(simulator, seed, index * size, stop, device))
 
-    return Examples(block, -(-n // size), _held_out(simulator, prepare, seed))
+    return Examples(block, -(-n // size), held_out)
 
 
 def stored_examples(
-    store: Store, simulator: Simulator, prepare: Prepare, epochs: int, seed: int
+    store: Store, simulator: Simulator, prepare: Prepare, schedule: Schedule, seed: int
 ) -> Examples:
-    """Only one block is in memory at a time."""
+    """Only one block is in memory at a time, or as many as make a batch."""
+    epochs = schedule.epochs
+    least = -(-schedule.batch_size // store.attributes["block_rows"])
     if store.holds != "custom":
-        return Examples(
-            lambda index, random: prepare(random, store.block(index % store.n_blocks)),
-            store.n_blocks * epochs,
-            _held_out(simulator, prepare, seed),
-        )
+        parts = list(batched(range(store.n_blocks), least))
+
+        def mocks(index: int, random: Random) -> Columns:
+            return prepare(random, concatenate(map(store.block, parts[index % len(parts)])))
+
+        return Examples(mocks, len(parts) * epochs, _held_out(simulator, prepare, seed))
     # Such a simulator may be slow, its blocks small and its noise fixed: nothing is simulated.
     first = store.block(0)
     fitting = _MOST_BLOCK_BYTES // sum(values.nbytes for values in first.values())
-    size = max(min(_LEAST_BLOCK // n_rows(first), fitting), 1)
-    groups = [range(store.n_blocks)[i : i + size] for i in range(0, store.n_blocks, size)]
+    size = max(min(_LEAST_BLOCK // n_rows(first), fitting), least)
+    groups = list(batched(range(store.n_blocks), size))
     first = concatenate(map(store.block, groups[0]))
     kept = min(round(_HELD_OUT_SHARE * store.n_rows), n_rows(first) // 2, 4 * _LEAST_HELD_OUT)
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -18,7 +18,7 @@ from sbi_lens.population.lenses import image_radii, image_shape
 from sbi_lens.population.model import HyperPrior, MagnificationLimit, Model, Slopes
 from sbi_lens.runtime.columns import Columns, in_batches, n_rows
 from sbi_lens.runtime.random import Random
-from sbi_lens.runtime.settings import Settings
+from sbi_lens.runtime.settings import Settings, off_by_default
 
 _MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
 
@@ -58,14 +58,17 @@ class Contraction(Settings):
 class PopulationSimulator(Settings):
     """Hyper-parameters that are numbers give one population. Others are drawn for each lens."""
 
-    batch_size: ClassVar[int] = 2**15
-
     purpose: Literal["survey", "training"]
     model: Model
     hyper: HyperPrior
     observing: Observing
     min_magnification: MagnificationLimit
     contraction: Contraction | None = None  # None for gNFW haloes
+    least_batch: int = off_by_default(0, ge=0)
+
+    @property
+    def batch_size(self) -> int:
+        return max(2**15, self.least_batch)
 
     def __call__(self, random: Random) -> Columns:
         n, model, observing = self.batch_size, self.model, self.observing

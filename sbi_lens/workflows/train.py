@@ -82,9 +82,11 @@ def _trained(
     build, prepare = network_for(simulator, settings, architecture, source)
     n_fresh = training.n_lenses * training.epochs
     if source:
-        examples = stored_examples(source, simulator, prepare, training.epochs, settings.seed)
+        examples = stored_examples(source, simulator, prepare, training, settings.seed)
     else:
-        examples = fresh_examples(simulator, prepare, n_fresh, settings.seed, target)
+        examples = fresh_examples(
+            simulator, prepare, n_fresh, training.batch_size, settings.seed, target
+        )
     provenance = {
         "simulator": simulator.model_dump(mode="json", exclude={"psf"}),
         "training": training.model_dump(mode="json"),

@@ -65,12 +65,13 @@ class ImageSimulator(Settings):
     universe: Universe
     instrument: Instrument
     psf: tuple[tuple[float, ...], ...]  # the pixels themselves, so that a store needs no other file
+    least_batch: int = off_by_default(0, ge=0)
 
     @property
     def batch_size(self) -> int:
         instrument = self.instrument
         samples = math.prod(instrument.shape) * instrument.psf_supersampling**2
-        return max(_SAMPLES_PER_BATCH[instrument.rendering] // samples, 1)
+        return max(_SAMPLES_PER_BATCH[instrument.rendering] // samples, self.least_batch, 1)
 
     def __call__(self, random: Random) -> Columns:
         n, universe, instrument = self.batch_size, self.universe, self.instrument
