@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS := not slow
 
-.PHONY: install demo test
+.PHONY: install demo test test-all
 
 install: .venv/installed
 
@@ -18,4 +19,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(TESTS)"
+
+test-all: TESTS :=
+test-all: test

@@ -59,7 +59,7 @@ def test_dask_workers_share_a_gpu(tmp_path):
     assert np.allclose(alone, spread, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("config", ["quickstart", "park2021"])
 def test_training(config, stored, tmp_path):
     settings = sbi_lens.load_config(config, training={"n_lenses": 2048, "epochs": 1, "width": 48})
@@ -88,7 +88,7 @@ def test_a_users_simulator_is_learnt_and_calibrated(tmp_path):
     assert posterior.summary["a"]["median"] == pytest.approx(0.495, abs=0.05)
 
 
-@pytest.mark.parametrize("stated", [True, False])
+@pytest.mark.parametrize("stated", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", ["exact", "neural"])
 def test_population_fits(quick, method, stated, tmp_path):
     store = sbi_lens.simulate(quick, 40, out=tmp_path / "mocks", purpose="survey").path
@@ -109,6 +109,7 @@ def test_a_quasar_from_files(write_cutouts, tmp_path):
     assert_lenses_alike(write_cutouts("park2021", 1, tmp_path), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_galaxy_with_a_neighbour_in_two_bands(tmp_path):
     rng = np.random.default_rng(3)
     lens = Lens.drawn(rng, neighbours=1)
@@ -120,6 +121,7 @@ def test_a_galaxy_with_a_neighbour_in_two_bands(tmp_path):
     assert_lenses_alike(pd.DataFrame(rows), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "n_lenses"), [("quickstart", 10), ("park2021", 1)])
 def test_calibration(config, n_lenses, tmp_path):
     options = {"surveys": 5, "n_lenses": n_lenses, "method": "neural", "device": "cuda"}

@@ -11,7 +11,11 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def case(path):
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * ("neural" in path.stem))
+
+
+@pytest.mark.parametrize("path", list(map(case, NOTEBOOKS)))
 def test_a_notebook_has_its_outputs_and_runs_at_a_small_size(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     assert outputs_of(notebook)

@@ -11,10 +11,11 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Security
+from distributed import Client, LocalCluster
 
 from sbi_lens.errors import InputError
 from sbi_lens.runtime.cluster_settings import RunningCluster
+from sbi_lens.runtime.tls import Keys
 
 LOOPBACK = "127.0.0.1"
 
@@ -43,7 +44,7 @@ def own_cluster(workers: int, **listening: Any) -> Iterator[Client]:
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
-            security=Security.temporary(),
+            security=Keys.temporary(),
             dashboard_address=f"{LOOPBACK}:0",
             worker_dashboard_address=None,
             scheduler_kwargs={"dashboard": False},
@@ -69,7 +70,7 @@ def join(cluster: RunningCluster) -> Client:
         "tls_client_key": cluster.key,
     }
     try:
-        security = Security(require_encryption=True, **files) if cluster.cert else None
+        security = Keys(require_encryption=True, **files) if cluster.cert else None
         return Client(cluster.address, security=security, set_as_default=False, timeout=20)
     except OSError as error:
         raise InputError(

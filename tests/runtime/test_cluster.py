@@ -140,6 +140,7 @@ def jobs(tmp_path):
 
 
 @slurm
+@pytest.mark.slow
 def test_slurm_replaces_jobs_that_expire_while_simulating(jobs, tmp_path):
     def slowly(parameters, rng):
         time.sleep(0.1)
@@ -229,13 +230,14 @@ def test_slurm_is_asked_seldom_at_a_submit_limit_and_its_reason_is_shown_once(
     jobs, tmp_path, capsys
 ):
     log = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.log")
+    before = log.read_text().count("over the limit")
     log.with_name("full").touch()
     threading.Timer(8, log.with_name("full").unlink).start()
     jobs |= {"jobs": 2, "options": {"queue": "limited"}}
     workers = choose_workers(None, jobs, "cpu")
     assert len(map_blocks(lambda n: {"n": n}, range(4), tmp_path / "done", workers, "")) == 4
     assert capsys.readouterr().err.count("QOSMaxSubmitJobPerUserLimit") == 1
-    assert 1 <= log.read_text().count("over the limit") <= 3
+    assert 1 <= log.read_text().count("over the limit") - before <= 3
 
 
 def test_lsf_gives_its_reason(jobs, tmp_path, monkeypatch, quick):

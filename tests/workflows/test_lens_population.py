@@ -54,7 +54,7 @@ def test_blinding_hides_h0_in_every_file_until_it_is_lifted(park, tmp_path):
         assert list(result.posterior.draws) == ["h0_offset"]
         assert sbi_lens.load_result(result.path).lenses[["h0", "ddt"]].isna().all(axis=None)
         texts = [path.read_text() for path in result.path.glob("*.[jch][st]*")]
-        assert len(texts) == 3
+        assert len(texts) == 4
         assert not any(secret in text for secret in secrets for text in [*texts, str(result)])
     arrays = read_tensors(blind.path / "lenses/0.safetensors", "result")[1]
     assert not [name for name in arrays if "ddt" in name or "distance" in name]

@@ -15,7 +15,9 @@ FITS = {
 }
 
 
-@pytest.mark.parametrize("options", FITS)
+@pytest.mark.parametrize(
+    "options", [pytest.param(key, marks=[pytest.mark.slow] * bool(FITS[key])) for key in FITS]
+)
 def test_the_papers_lenses_give_the_converged_posterior(reference, tmp_path, options):
     folder = reference / "sonnenfeld2021"
     result = fit_population(

@@ -14,6 +14,7 @@ from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.simulator import simulate_rows
 
 
+@pytest.mark.slow
 def test_200_lenses_give_h0_near_the_information_limit(park, tmp_path):
     store = sbi_lens.simulate(park, out=tmp_path / "mocks", seed=200)
     result = sbi_lens.fit_images(store.path, out=tmp_path / "fit", config=park, workers=0)
@@ -23,6 +24,14 @@ def test_200_lenses_give_h0_near_the_information_limit(park, tmp_path):
     assert 0.75 < metrics["goodness"] < 1.3
     assert sigma / 70 <= 0.003
     assert abs(result.parameters["h0"]["median"] - 70) < 3 * sigma
+
+
+def test_25_lenses_give_h0_near_the_information_limit(park, tmp_path):
+    store = sbi_lens.simulate(park, 25, out=tmp_path / "mocks", seed=200)
+    result = sbi_lens.fit_images(store.path, out=tmp_path / "fit", config=park, workers=0)
+    assert result.summary["n_lenses_ok"] == 25
+    assert result.summary["metrics"]["median_precision"] <= 0.05
+    assert abs(result.parameters["h0"]["median"] - 70) < 3 * result.posterior.sigma("h0") < 2.1
 
 
 def test_the_network_alone_is_calibrated(park, tmp_path):
@@ -38,6 +47,7 @@ def test_the_network_alone_is_calibrated(park, tmp_path):
     assert 0.5 < result.summary["metrics"]["goodness"] < 1.5
 
 
+@pytest.mark.slow
 def test_ding2021(reference, tmp_path):
     catalogue = reference / "ding2021/catalogue.csv"
     result = sbi_lens.fit_images(catalogue, out=tmp_path, omega_m=0.27, true_h0=73.907, workers=0)
@@ -56,6 +66,7 @@ def test_the_challenges_quad_and_double(reference, tmp_path):
     assert ((lenses["h0"] - truth["h0"]).abs() < 2.5 * lenses["h0_err"]).all()
 
 
+@pytest.mark.slow
 def test_a_real_lens_with_satellites_is_right_or_flagged(reference, tmp_path):
     lens = sbi_lens.fit_images(reference / "desj0408/catalogue.csv", out=tmp_path).lenses.iloc[0]
     assert lens["status"].startswith("poor fit") or lens["theta_e"] == pytest.approx(1.92, abs=0.1)

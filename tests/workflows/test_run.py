@@ -4,6 +4,7 @@ import pytest
 
 import sbi_lens
 from sbi_lens import Config, InputError, info, run, simulate, train
+from sbi_lens.imaging.fit.network import ImageEstimator
 
 
 def small(config, **changes):
@@ -35,6 +36,7 @@ def test_a_run_trains_fits_reports_and_resumes(quick, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_papers_experiment_draws_its_tables_and_figures(paper, tmp_path):
     result = run(small(paper), out=tmp_path)
     page = (tmp_path / "report.html").read_text()
@@ -63,6 +65,21 @@ def test_training_needs_many_populations_and_a_free_name(quick, tmp_path):
     assert train(config, out=tmp_path / "estimator").estimator.provenance["n_lenses"] == 4000
     with pytest.raises(InputError, match="--overwrite"):
         train(config, out=tmp_path / "estimator")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
+    sizes, loss = [], ImageEstimator.loss
+    monkeypatch.setattr(
+        ImageEstimator,
+        "loss",
+        lambda self, rows: sizes.append(len(rows["pixels"])) or loss(self, rows),
+    )
+    training = {"n_lenses": 4096, "batch_size": 2048, "width": 16}
+    config = sbi_lens.load_config("park2021", training=training, instrument={"pixels": 32})
+    store = simulate(config, out=tmp_path / "s", purpose="training").path if stored else None
+    train(config, store, out=tmp_path / "estimator")
+    assert sizes[:2] == [2048, 2048]
 
 
 def test_an_experiment_on_images_compares_methods_and_depths(tmp_path):

@@ -249,9 +249,11 @@ class Camera:
         return copies(kernel, rows - self._margin, columns - self._margin, self._samples)
 
     def _convolve(self, light: Tensor, transfer: Tensor) -> Tensor:
-        whole = torch.fft.irfft2(torch.fft.rfft2(light, self._canvas).mul_(transfer), self._canvas)
+        spectrum = torch.fft.rfft2(light, self._canvas).mul_(transfer)
         start = self._margin + len(self._kernel) // 2
-        return whole[:, start : start + self._samples[0], start : start + self._samples[1]]
+        # One axis at a time, so that rows outside the cutout are never transformed.
+        rows = torch.fft.ifft(spectrum, dim=1)[:, start : start + self._samples[0]]
+        return torch.fft.irfft(rows, self._canvas[1])[..., start : start + self._samples[1]]
 
     def _bin(self, samples: Tensor) -> Tensor:
         factor = self.psf.supersampling

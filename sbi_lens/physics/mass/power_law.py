@@ -64,6 +64,8 @@ def galaxy_deflection(lens: Lens, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor,
 
 
 def _series_terms(e_squared: Tensor) -> int:
+    if not e_squared.numel():
+        return 1
     largest = float(e_squared.nan_to_num(0.0).max().sqrt().clamp(1e-3, _MOST_ELLIPTICAL))
     return math.ceil(math.log(_SERIES_ERROR[e_squared.dtype]) / math.log(largest))
 
