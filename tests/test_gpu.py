@@ -98,6 +98,16 @@ def test_population_fits(quick, method, stated, tmp_path):
     )
 
 
+def test_a_population_of_einstein_radii(quick, survey, tmp_path):
+    mocks = {name: values.numpy() for name, values in survey(40).items()}
+    names = ["z_lens", "z_source", "log_mstar", "log_mstar_err", "r_eff"]
+    table = pd.DataFrame(mocks)[names].assign(theta_e=mocks["true_theta_e"])
+    options = {"config": quick, "model": "base"}
+    assert_alike(
+        *(sbi_lens.fit_population(table, out=tmp_path / d, device=d, **options) for d in DEVICES)
+    )
+
+
 @pytest.mark.parametrize("method", ["refined", "neural"])
 @pytest.mark.parametrize("config", ["mass-sheet", "galaxies"])
 def test_lens_fits(config, method, tmp_path):

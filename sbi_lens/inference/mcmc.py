@@ -21,7 +21,7 @@ MAX_R_HAT = 1.05
 _PERCENTILE_ERROR = 2.0
 _WALKERS, _AHEAD = 32, 256
 _FIRST_STEPS = 25
-_WARM_UP_SHARES = (0.2, 0.4)  # of the chain; whichever leaves more effective draws is dropped
+_WARM_UP_SHARES = (0.2, 0.4, 0.65)  # of the chain; whichever leaves most effective draws is dropped
 
 
 # The proposal's matrices are small, and idle BLAS threads would spin on the likelihood's cores.
@@ -41,7 +41,7 @@ def sample(
     `tails` are far parts of the posterior that proposals must keep visiting.
     """
     size = len(start.mean)
-    proposal = Proposal(start, tails)
+    proposal = Proposal(start, tails, random)
 
     known: dict[bytes, float] = {}
 

@@ -4,35 +4,35 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp
 from scipy.stats import multivariate_t
-from sklearn.linear_model import Ridge
 from sklearn.mixture import GaussianMixture
-from sklearn.preprocessing import PolynomialFeatures
 
 from sbi_lens.inference.laplace import Gaussian
+from sbi_lens.inference.surrogate import Surrogate
 from sbi_lens.runtime.random import Random
 
-_REMEMBERED, _MAX_TERMS = 6000, 800
-_CANDIDATES = 4096
+_REMEMBERED, _CANDIDATES = 6000, 4096
 # The proposal aims at the posterior to this power: wider, so that it runs ahead into curved tails.
-_TEMPERING = 0.8
+_TEMPERING = 0.9
 _FILTER_DEPTH = 6.0  # the filter passes at least exp(-this) of any region, so none is shut off
+_UNTHINNED = 0.002  # the share of the points tried that would always pass it
 
 
 class Proposal:
-    """A mixture of Student's t distributions, thinned by a polynomial fit to the log posterior.
+    """A mixture of Student's t distributions, thinned by a surrogate of the posterior.
 
-    The mixture follows the chain's draws. The polynomial is fitted to the density's values at the
+    The mixture follows the chain's draws. The surrogate is fitted to the density's values at the
     points tried, which say far more than the draws do. A poor fit costs time but not accuracy: the
     Metropolis-Hastings test uses the true posterior.
     """
 
-    def __init__(self, start: Gaussian, tails: Sequence[Gaussian]) -> None:
+    def __init__(self, start: Gaussian, tails: Sequence[Gaussian], random: Random) -> None:
         """The Gaussians in `tails` stay in the mixture, wherever the chain goes."""
         self._tails = [multivariate_t(tail.mean, 1.3 * tail.covariance, df=8) for tail in tails]
         self._tried: list[tuple[np.ndarray, np.ndarray]] = []
         self._stock: np.ndarray  # points drawn in advance
+        self._surrogate = Surrogate(start, random)
         self._set_mixture([start], np.ones(1), start)
 
     def __call__(
@@ -88,9 +88,7 @@ class Proposal:
             for mean, covariance in zip(mixture.means_, mixture.covariances_, strict=True)
         ]
         self._set_mixture(components, mixture.weights_, whole)
-        self._centre = ndtr(chain).mean(0)
-        self._whiten = np.linalg.inv(_scale(ndtr(chain))).T
-        self._fit_filter(points, values)
+        self._fit_filter(points, values, random)
 
     def _set_mixture(self, components: list[Gaussian], shares: np.ndarray, whole: Gaussian) -> None:
         self._parts = [multivariate_t(part.mean, part.covariance, df=8) for part in components]
@@ -99,39 +97,27 @@ class Proposal:
         shares = np.concatenate([0.8 * shares / shares.sum(), [0.2], [0.1] * len(self._tails)])
         self._shares = shares / shares.sum()
         self._stock = np.empty((0, len(whole.mean)))
-        self._filter: np.ndarray | None = None
+        self._ceiling: float | None = None
 
-    def _fit_filter(self, points: np.ndarray, values: np.ndarray) -> None:
-        log_mixture = self._log_densities(points)[0]
+    def _fit_filter(self, points: np.ndarray, values: np.ndarray, random: Random) -> None:
+        log_mixture, log_prior = self._log_densities(points)[0], _log_prior(points)
         log_weights = _TEMPERING * values - log_mixture
-        ceiling = np.quantile(log_weights, 0.995, method="lower")
-        # Where the weight is tiny, it is enough to know that much.
-        target = np.maximum(log_weights - ceiling, -2.5 * _FILTER_DEPTH)
-        size, most_terms = points.shape[1], min(len(points) / 3, _MAX_TERMS)
-        degree = max(d for d in range(2, 7) if d == 2 or math.comb(size + d, d) <= most_terms)
-        self._polynomial = PolynomialFeatures(degree, include_bias=False).fit(points)
-        spread = (self._whitened(points) ** 2).mean(1)
-        importance = np.exp(0.5 * target.clip(max=0)) / (1 + (spread / 2) ** 2)
-        ridge = Ridge(alpha=1.0).fit(self._features(points, log_mixture), target, importance)
-        self._filter = np.append(ridge.coef_, ridge.intercept_)
-
-    def _whitened(self, points: np.ndarray) -> np.ndarray:
-        # A likelihood is smoother in the prior's quantiles, which do not stretch near its edges.
-        return (ndtr(points) - self._centre) @ self._whiten
-
-    def _features(self, points: np.ndarray, log_mixture: np.ndarray) -> np.ndarray:
-        terms = self._polynomial.transform(self._whitened(points))
-        # These two are scaled up to escape the ridge's penalty.
-        return np.column_stack([terms, 5 * (points**2).sum(1), 10 * log_mixture])
+        self._ceiling = np.quantile(log_weights, 1 - _UNTHINNED, method="lower")
+        floors = (self._ceiling - 1.5 * _FILTER_DEPTH + log_mixture) / _TEMPERING
+        self._surrogate.learn(points, values - log_prior, floors - log_prior, random)
 
     def _log_densities(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log of the mixture's density, and of the chance to pass the filter."""
         densities = np.stack([part.logpdf(points) for part in self._parts], -1)
         log_mixture = logsumexp(densities, axis=-1, b=self._shares)
-        if self._filter is None:
+        if self._ceiling is None:
             return log_mixture, np.zeros_like(log_mixture)
-        predicted = self._features(points, log_mixture) @ self._filter[:-1] + self._filter[-1]
-        return log_mixture, predicted.clip(-_FILTER_DEPTH, 0)
+        aim = _TEMPERING * (self._surrogate(points) + _log_prior(points))
+        return log_mixture, (aim - log_mixture - self._ceiling).clip(-_FILTER_DEPTH, 0)
+
+
+def _log_prior(points: np.ndarray) -> np.ndarray:
+    return -0.5 * (points**2).sum(1)
 
 
 def _scale(points: np.ndarray) -> np.ndarray:

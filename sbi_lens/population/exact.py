@@ -10,6 +10,7 @@ from sbi_lens.population.grid import Grid
 from sbi_lens.population.model import mass_trend, widen
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.population.quadrature import lay_panels, windows_around
+from sbi_lens.population.rings import RingGrid, only_rings, ring_scale
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
 
 # Level k resolves scatters above _COARSEST / _LEVEL_RATIO^k.
@@ -52,13 +53,14 @@ class ExactLikelihood:
     Each row of a call is evaluated on the coarsest grid that resolves its scatters, made finer by
     `refinement` levels. Grids are built when first needed, each around the nodes that mattered on
     the one before, and none resolves less than `least_scale`. Far outside the focus, the value is
-    too low.
+    too low. Einstein radii alone take the quicker `RingGrid`, unless there is a refinement.
     """
 
     def __init__(
         self, scout: Scout, focus: Columns, least_scale: float, refinement: int = 0
     ) -> None:
         self._nodes, self.refinement = scout.nodes, refinement
+        self._rings = only_rings(scout.nodes) and not refinement
         self._focus, self._needed = focus, feature_scales(focus).amin(1)
         self._least_scale = max(least_scale, float(self._needed.min()))
         self._focus_levels = self._levels(focus)
@@ -67,7 +69,7 @@ class ExactLikelihood:
         self._least_share = _LEAST_SHARE / (many**2 * 10**refinement)
         self._panels = scout.panels  # of the last grid built
         self._windows = scout.windows(self._probes(0), self._least_share)
-        self._grids: list[Grid] = []
+        self._grids: list[Grid | RingGrid] = []
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
         for rows, _, values in self._pieces(hyper):
@@ -83,7 +85,8 @@ class ExactLikelihood:
 
     def _levels(self, hyper: Columns) -> Tensor:
         """The grid that each row needs."""
-        scale = feature_scales(hyper).amin(0).clamp(self._least_scale).clamp(max=_COARSEST)
+        scale = ring_scale(hyper) if self._rings else feature_scales(hyper).amin(0)
+        scale = scale.clamp(self._least_scale).clamp(max=_COARSEST)
         levels = torch.log(_COARSEST / scale) / math.log(_LEVEL_RATIO)
         return levels.ceil().long() + self.refinement
 
@@ -96,9 +99,11 @@ class ExactLikelihood:
             for lens, values in self._grids[level].log_likelihoods(take(hyper, rows)):
                 yield rows.to(lens.device), lens, values
 
-    def _next_grid(self) -> Grid:
+    def _next_grid(self) -> Grid | RingGrid:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
+        if self._rings:
+            return RingGrid(self._nodes, self._windows, scale)
         # Neither direction gets finer than anything in the focus needs.
         needed = self._needed.clamp(max=_SCOUT_SCALE) / _LEVEL_RATIO**self.refinement
         mass_scale, slope_scale = needed.clamp(min=scale).tolist()

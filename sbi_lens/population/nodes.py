@@ -31,7 +31,7 @@ class Nodes:
         self._r_eff = 10 ** lenses["log_reff"]
         self._per_mass = 1 / (math.pi * lenses["sigma_crit"] * self._radii**2)
         stars = de_vaucouleurs(self._r_eff, torch.full_like(self._r_eff, model.scale_radius))
-        enclosed, self._star_slopes = stars.at(self._radii)
+        enclosed, self.star_slopes = stars.at(self._radii)
         self._star_mean = enclosed * self._per_mass
         self.max_mstar = _mass_needed(self._star_mean, self._radii)
 
@@ -46,6 +46,13 @@ class Nodes:
         solved = in_batches(self._solve, {k: v.expand(shape).flatten() for k, v in nodes.items()})
         return {name: values.view(shape) for name, values in solved.items()}
 
+    def halo_alone(self, slope: Tensor) -> Columns:
+        """Each lens's `log_mdm` with no stars, and that halo's `mass_slope` at the outer image."""
+        halo = haloes.gnfw(slope, torch.full_like(slope, self.model.scale_radius))
+        enclosed, halo_slopes = halo.at(self._radii)
+        mass = _mass_needed(enclosed * self._per_mass, self._radii) * haloes.aperture_mass(halo)
+        return {"log_mdm": mass.log10(), "mass_slope": halo_slopes[0]}
+
     def _solve(self, nodes: Columns) -> Columns:
         lens, share = nodes["lens"], nodes["share"]
         radii, star_mean = self._radii[:, lens], self._star_mean[:, lens]
@@ -55,7 +62,7 @@ class Nodes:
         halo_mass = share.sigmoid() * _mass_needed(halo_mean, radii)
         mstar = (-share).sigmoid() * self.max_mstar[lens]
         halo_mean, star_mean = halo_mean * halo_mass, star_mean * mstar
-        radial = 1 + star_mean * (1 - self._star_slopes[:, lens]) + halo_mean * (1 - halo_slopes)
+        radial = 1 + star_mean * (1 - self.star_slopes[:, lens]) + halo_mean * (1 - halo_slopes)
 
         # Each Jacobian holds 1 / (M* ln 10), and d log M_DM,5 / d share cancels its factor 1 - f.
         outer, inner = radii[:2]

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.inference.laplace import with_gradient
 from sbi_lens.inference.priors import Prior
 from sbi_lens.io.catalogue import read_catalogue
 from sbi_lens.population.exact import ExactLikelihood, Scout
 from sbi_lens.population.individual import lens_posteriors
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
-from sbi_lens.population.model import HyperPrior
+from sbi_lens.population.model import HyperPrior, Model
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.runtime.columns import take
 from sbi_lens.runtime.devices import CPU
@@ -100,6 +101,21 @@ def test_einstein_radii_alone_are_exact(quick, survey):
     }
     pulls = score_pulls(physical(mocks, quick.model), quick.simulator("survey"), "einstein-radius")
     assert np.abs(pulls).max() < 3.5
+
+
+@pytest.mark.parametrize("slopes", [(0.8, 1.8), (0.3, 1.95), (0.99, 1.01)])
+def test_the_slope_in_closed_form_is_the_grids_anywhere_in_the_prior(paper, survey, slopes):
+    model, prior = Model(slope_range=slopes), Config().prior.for_model("extended")
+    mocks = {k: v for k, v in survey(30).items() if not k.startswith(("theta", "radial"))}
+    lenses = physical(mocks | {"theta_e": mocks["true_theta_e"]}, model)
+    hyper = paper.prior.for_model("extended").sample(Random(0, "test"), 24)
+    closed, grid = (per_lens(lenses, model, "einstein-radius", hyper, n) for n in (0, 1))
+    assert 0 < np.percentile(np.abs(closed - grid)[grid > -10], 90) < 0.005
+
+    latent = Random(0, "far").normal(40, len(prior.free)).double()
+    scout = Scout(Nodes(lenses, model, "einstein-radius"))
+    likelihood = ExactLikelihood(scout, prior.from_normal(latent), 0.01)
+    assert all(np.isfinite(part).all() for part in with_gradient(likelihood, prior, latent.numpy()))
 
 
 def test_half_separations_are_exact_where_asymmetry_says_nothing(quick, survey):
