@@ -260,19 +260,29 @@ def h0(
 
 @app.command()
 def export(
-    result: Annotated[Path, Argument(help="A folder written by fit images.")],
-    format: Annotated[
-        Literal["fits", "png"],
-        Option(help="fits: the lens's light, the arcs and the source. png: its picture."),
+    result: Annotated[
+        Path, Argument(help="A folder written by fit images; for hierarc, or a table.")
     ],
-    out: Annotated[Path, Option(help="Folder to write a file for each lens into.")],
+    format: Annotated[
+        Literal["fits", "png", "coolest", "hierarc"],
+        Option(
+            help="fits: the lens's light, the arcs and the source. png: its picture. "
+            "coolest: its model. hierarc: its likelihood."
+        ),
+    ],
+    out: Annotated[Path, Option(help="Folder to write into.")],
     lens: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this lens. Repeatable.")
     ] = None,
+    config: Annotated[str | None, Option(help="For hierarc: sets the kind of anisotropy.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write fitted lenses as files for other tools."""
-    print(sbi_lens.export(result, format=format, out=out, lenses=lens, overwrite=overwrite))
+    print(
+        sbi_lens.export(
+            result, format=format, out=out, lenses=lens, config=config, overwrite=overwrite
+        )
+    )
 
 
 @app.command()

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from scipy.stats import norm
 
 from sbi_lens.inference.posterior import PERCENTILES
-from sbi_lens.physics.distances import time_delay_distance
+from sbi_lens.physics.distances import Cosmology
 from sbi_lens.runtime.columns import Columns
 
-# A table runs over the H0 that each distance implies at this matter density, so all share one grid.
-REFERENCE_OMEGA_M = 0.3
+# A table runs over the H0 that each distance implies in this universe, so all share one grid.
+_REFERENCE = Cosmology(1.0, 0.3)
 LOG_H0 = np.arange(math.log(4), math.log(1200), 0.0025)
 SHARES = np.array(PERCENTILES) / 100
 _STEP = LOG_H0[1] - LOG_H0[0]
@@ -66,9 +67,12 @@ class Distance:
         )
 
     @classmethod
-    def from_samples(cls, z_lens: float, z_source: float, samples: np.ndarray) -> "Distance":
+    def from_samples(
+        cls, z_lens: float, z_source: float, samples: np.ndarray, weights: np.ndarray
+    ) -> "Distance":
         """Their density is the likelihood: no prior is divided out."""
-        typical = np.quantile(samples, (np.arange(_SAMPLES) + 0.5) / _SAMPLES)
+        shares = (np.arange(_SAMPLES) + 0.5) / _SAMPLES
+        typical = np.quantile(samples, shares, weights=weights, method="inverted_cdf")
         return cls.from_draws(z_lens, z_source, typical, np.full(_SAMPLES, 1e-6 * typical.mean()))
 
     @classmethod
@@ -86,15 +90,23 @@ class Distance:
         grid = distance_grid(self.z_lens, self.z_source)
         return quantiles(grid[::-1], (grid * np.exp(self.log_likelihood))[::-1], shares)
 
-    def at(self, omega_m: np.ndarray) -> np.ndarray:
-        """The log likelihood on LOG_H0, with a row for each matter density."""
-        scales = _at_unit_h0(self.z_lens, self.z_source, np.append(omega_m, REFERENCE_OMEGA_M))
-        shifts = np.log(scales[-1] / scales[:-1])
+    def behind(self, factors: np.ndarray, shares: np.ndarray) -> "Distance":
+        """The true distance, if this is that times one of some values of 1 - kappa_ext."""
+        table = shares @ np.exp(self._shifted(-np.log(factors)))
+        return Distance(self.z_lens, self.z_source, _scaled_log(table))
+
+    def at(self, universes: Cosmology) -> np.ndarray:
+        """The log likelihood on LOG_H0, with a row for each universe, whose own H0 is 1."""
+        usual, theirs = (_ddt(self.z_lens, self.z_source, c) for c in (_REFERENCE, universes))
+        return self._shifted(np.log(usual / theirs))
+
+    def _shifted(self, shifts: np.ndarray) -> np.ndarray:
         return np.interp(LOG_H0 + shifts[:, None], LOG_H0, self.log_likelihood)
 
 
+@lru_cache(maxsize=8)
 def distance_grid(z_lens: float, z_source: float) -> np.ndarray:
-    return _at_unit_h0(z_lens, z_source, REFERENCE_OMEGA_M) / np.exp(LOG_H0)
+    return _ddt(z_lens, z_source, _REFERENCE) / np.exp(LOG_H0)
 
 
 def quantiles(values: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -103,11 +115,9 @@ def quantiles(values: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> np
     return np.interp(shares * total[-1], total, values)
 
 
-def _at_unit_h0(z_lens: float, z_source: float, omega_m: np.ndarray | float) -> np.ndarray:
-    near, far, densities = (
-        torch.tensor(v, dtype=torch.float64) for v in (z_lens, z_source, omega_m)
-    )
-    return time_delay_distance(near, far, 1.0, densities).numpy()
+def _ddt(z_lens: float, z_source: float, cosmology: Cosmology) -> np.ndarray:
+    near, far = torch.tensor([z_lens, z_source], dtype=torch.float64)
+    return cosmology.time_delay_distance(near, far).numpy()
 
 
 def _shrunk(distances: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

@@ -6,30 +6,29 @@ spreads them again, and every kernel is then integrated in closed form.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sbi_lens.cosmography.distances import Distance
+from sbi_lens.cosmography.kinematics import Kinematics
+from sbi_lens.cosmography.published import Published
 from sbi_lens.imaging.model.scene import SHAPES
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.priors import Distribution
-from sbi_lens.physics.jeans import Aperture, dispersion
+from sbi_lens.physics.jeans import Anisotropy
 from sbi_lens.runtime.columns import Columns
 
-LOG_ANISOTROPIES = torch.linspace(-2.5, 2.5, 41)
-_KERNEL, _PUBLISHED_KERNEL, _PUBLISHED_DRAWS = 0.5, 0.7, 200  # shares of the posterior's width
-_PLAIN = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", "sigma_v", "sigma_v_err")
+_KERNEL = 0.5  # a share of the posterior's width
 _SHAPES = {"ellipticity": "mass_shape", "shear": "shear"}
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`values` are those of the lens's row. A published distance has no draws."""
+    """`values` are those of the lens's row. A published lens has no draws."""
 
     USES = (
         "theta_e",
@@ -47,33 +46,31 @@ class Evidence:
     distance: Distance | None
     draws: Columns | None = None
     prior: ScenePrior | None = None
+    published: Published | None = None
+    apertures: list[dict[str, Any]] | None = None  # if they are not in `values`
+
+    @cached_property
+    def kinematics(self) -> Kinematics | None:
+        modelled = self.draws or self.published
+        return Kinematics.of_rows(self.apertures or [self.values]) if modelled else None
 
     @property
     def has_dispersion(self) -> bool:
-        return bool(self.draws) and math.isfinite(self.values.get("sigma_v", math.nan))
+        return self.kinematics is not None
 
-    def kernels(self) -> tuple[Columns, Columns]:
-        """Columns with a value for the lens, and those with one for each kernel."""
-        own = {name: float(np.nan_to_num(self.values.get(name, 0.0))) for name in _PLAIN}
-        own["timed"] = float(bool(self.distance))
-        each = _modelled(self, own) if self.draws else _published(self, own)
-        if not (self.distance or self.has_dispersion):  # and so perhaps no redshifts
-            own |= {"z_lens": 0.5, "z_source": 2.0}
-        curve = each.pop("anisotropy_curve", 0 * LOG_ANISOTROPIES)
-        return {k: torch.tensor(v) for k, v in own.items()} | {"anisotropy_curve": curve}, each
-
-
-def _published(lens: Evidence, own: dict[str, float]) -> Columns:
-    assert lens.distance
-    shares = (np.arange(_PUBLISHED_DRAWS) + 0.5) / _PUBLISHED_DRAWS
-    # Interleaved, so that either half describes the whole.
-    distances = torch.from_numpy(lens.distance.percentiles(shares)).view(-1, 2).T.flatten()
-    error = _PUBLISHED_KERNEL * distances.std()
-    pulled = torch.lerp(distances.mean(), distances, math.sqrt(1 - _PUBLISHED_KERNEL**2))
-    return {"delay": pulled / error, "lag": (1 / error).expand_as(pulled), "log_weight": 0 * pulled}
+    def kernels(self, anisotropy: Anisotropy) -> Columns:
+        """The first axis is that of the kernels, and has one entry where they all agree."""
+        # A lens with no distance and no dispersion may have no redshifts either.
+        located = self.values if self.distance or self.kinematics else {}
+        own = {"z_lens": located.get("z_lens", 0.5), "z_source": located.get("z_source", 2.0)}
+        if self.published:
+            each = self.published.kernels(self.values, self.kinematics, anisotropy)
+        else:
+            each = _modelled(self, own, anisotropy)
+        return {name: torch.tensor([float(value)]) for name, value in own.items()} | each
 
 
-def _modelled(lens: Evidence, own: dict[str, float]) -> Columns:
+def _modelled(lens: Evidence, own: dict[str, float], anisotropy: Anisotropy) -> Columns:
     assert lens.draws and lens.prior
     draws = {name: values.double() for name, values in lens.draws.items() if name in Evidence.USES}
     prior, slopes = lens.prior, draws["gamma"]
@@ -88,26 +85,26 @@ def _modelled(lens: Evidence, own: dict[str, float]) -> Columns:
         "slope_weight": log_weight,
     }
     own |= {"kernel_variance": kernel, "freed_variance": freed}
+    # The mean and the relative variance of 1 - kappa_ext, whose inverse is Gaussian.
+    outside = 1 - lens.values.get("kappa_ext", 0.0)
+    own["outside_variance"] = (lens.values.get("kappa_ext_err", 0.0) / outside) ** 2
+    own["outside"] = outside * (1 + own["outside_variance"])
     own["has_slope"] = float(isinstance(prior.gamma, Distribution))
 
-    def trend(values: Tensor) -> float:
-        return float(offsets @ values) / ((len(values) - 1) * variance)
+    def trend(values: Tensor) -> Tensor:
+        return offsets @ values / ((len(values) - 1) * variance)
 
     if lens.distance:
         # In units of their error, the delays are the distance times `lag`, which is near linear.
         lags = 1 / draws["ddt_model_err"]
         rest = float((lags - trend(lags) * offsets).var())
         each |= {"delay": draws["ddt_model"] * lags, "lag": torch.lerp(lags, lags.mean(), pull)}
-        own |= {"lag_trend": trend(lags), "lag_variance": _KERNEL**2 * rest}
-    if lens.has_dispersion:
-        weights = aperture_of(lens.values).weights()
-        model = [draws[name].float() for name in ("theta_e", "gamma", "light_radius")]
-        logs = dispersion(model[0], model[1], model[2], torch.ones(()), weights).log().double()
-        usual = [values.median().expand(len(LOG_ANISOTROPIES)) for values in model]
-        curve = dispersion(usual[0], usual[1], usual[2], 10**LOG_ANISOTROPIES, weights)
-        each["dispersion"] = torch.exp(logs - pull * trend(logs) * offsets)
-        each["anisotropy_curve"] = curve / curve[len(curve) // 2]
-        own |= {"dispersion_trend": trend(logs), "has_dispersion": 1.0}
+        own |= {"lag_trend": float(trend(lags)), "lag_variance": _KERNEL**2 * rest}
+    if lens.kinematics:
+        logs = lens.kinematics.predicted(draws, torch.zeros(()), anisotropy).log()
+        each |= lens.kinematics.columns({k: v.median() for k, v in draws.items()}, anisotropy)
+        each["dispersion"] = torch.exp(logs - pull * trend(logs) * offsets[:, None])
+        each["dispersion_trend"] = trend(logs)[None]
 
     if isinstance(prior.theta_e, Distribution):
         each |= {
@@ -138,9 +135,3 @@ def _without_prior(prior: Any, centres: Tensor, variance: float) -> tuple[Tensor
     slope, bend = (above - below) / (2 * step), float((above + below - 2 * at).mean()) / step**2
     freed = variance / max(1 + variance * bend, 0.2)
     return -freed * slope, freed, freed * slope**2 / 2 - at
-
-
-def aperture_of(values: Mapping[str, Any]) -> Aperture:
-    if math.isfinite(radius := values.get("aperture_radius", math.nan)):
-        return Aperture(2 * radius, values["sigma_v_seeing"])
-    return Aperture(values["aperture_width"], values["sigma_v_seeing"], values["aperture_length"])

@@ -1,23 +1,28 @@
 """The likelihood of H0 and the lens population, given each lens's kernels.
 
 Sheets of mass multiply a lens's delays and its squared dispersion alike, by lambda (1 - kappa_ext).
-Within a kernel all is linear in that factor and in the slope, so both integrate as Gaussians.
+Within a kernel, delays and dispersions y are linear in three Gaussian unknowns u of the lens: its
+slope, that factor and its anisotropy. With y = m + G u + noise, u of covariance P and noise of
+covariance N, the kernel's likelihood is the Gaussian N(y; m, G P G^T + N).
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.special import log_ndtr
 
-from sbi_lens.cosmography.evidence import LOG_ANISOTROPIES, Evidence
+from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.hyper import ORBITS
+from sbi_lens.cosmography.kinematics import ANISOTROPIES
 from sbi_lens.inference.priors import Prior, normal_log_prob
-from sbi_lens.physics.distances import source_distance_ratio, time_delay_distance
+from sbi_lens.physics.distances import Cosmology
+from sbi_lens.physics.jeans import Anisotropy
 from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split, take
 from sbi_lens.runtime.devices import CPU
 
@@ -30,18 +35,21 @@ _PULLS, _SHARES = (torch.from_numpy(x).float() for x in np.polynomial.hermite_e.
 class Hierarchy:
     """A term counts if its parameters are among those given: no `mu_lambda` means power laws."""
 
-    lenses: Columns  # (lens, 1) or (lens, kernel); zero where a lens lacks the quantity
+    lenses: Columns  # (lens, 1 or kernel, ...); zero where a lens lacks the quantity
 
     @classmethod
-    def of(cls, evidence: list[Evidence]) -> "Hierarchy":
-        own, each = zip(*(lens.kernels() for lens in evidence), strict=True)
-        columns = Columns()
-        for name in {name for lens in own for name in lens} - {"anisotropy_curve"}:
-            columns[name] = torch.tensor([float(lens.get(name, 0.0)) for lens in own])[:, None]
+    def of(cls, evidence: list[Evidence], anisotropy: Anisotropy) -> "Hierarchy":
+        each, columns = [lens.kernels(anisotropy) for lens in evidence], Columns()
+        counts = torch.tensor([len(lens["log_weight"]) for lens in each])
         for name in {name for lens in each for name in lens}:
-            rows = [lens.get(name, 0 * lens["log_weight"]).float() for lens in each]
-            columns[name] = pad_sequence(rows, True, _PADDING * (name == "log_weight"))
-        columns["anisotropy_curve"] = torch.stack([lens["anisotropy_curve"] for lens in own])
+            given = {row: lens[name] for row, lens in enumerate(each) if name in lens}
+            kernels, *rest = np.max([values.shape for values in given.values()], 0).tolist()
+            kernels = int(counts.max()) if kernels > 1 else 1
+            columns[name] = table = torch.zeros(len(each), kernels, *rest)
+            for row, values in given.items():  # spare kernels repeat the last, and have no weight
+                place = table[row][(slice(None), *map(slice, values.shape[1:]))]
+                place[: len(values)], place[len(values) :] = values, values[-1]
+        columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = _PADDING
         return cls(columns | {"weight": torch.ones(len(evidence), 1)})
 
     def __len__(self) -> int:
@@ -76,6 +84,7 @@ class Hierarchy:
 
     def _parts(self, rows: int) -> Iterator[Columns]:
         kernels = self.lenses["log_weight"].shape[1]
+        kernels *= self.lenses["whitening"].shape[2] if "whitening" in self.lenses else 1
         return split(self.lenses, max(batch_pixels(CPU) // (rows * kernels), 1))
 
 
@@ -92,55 +101,91 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
         total = total + lenses["slope_weight"] - 0.5 * lenses["has_slope"] * variance.log()
         total = torch.addcmul(total, apart.square(), -0.5 / variance)
         shift = torch.addcmul(lenses["slope_shift"], apart, freed / variance)
-        spread = freed * scatter / variance
+        spread = torch.lerp(spread, freed * scatter / variance, lenses["has_slope"])
     for name in (name for name in _REWEIGHTED if f"mu_{name}" in hyper):
         mean, sigma = hyper[f"mu_{name}"], hyper[f"sigma_{name}"]
         density = normal_log_prob(lenses[name], mean, sigma) - log_ndtr(mean / sigma)
         total = total + lenses[f"has_{name}"] * (density - lenses[f"{name}_prior"])
 
-    # The mean and the relative variance of the sheet. 1 / (1 - kappa_ext) is Gaussian.
-    outside = 1 - lenses["kappa_ext"]
-    unsure = (lenses["kappa_ext_err"] / outside) ** 2
-    sheet = outside * (1 + unsure)
+    sheet, unsure = lenses["outside"], lenses["outside_variance"]  # its mean, and relative variance
     if "mu_lambda" in hyper:
         sheet = sheet * hyper["mu_lambda"]
         unsure = unsure + (hyper["sigma_lambda"] / hyper["mu_lambda"]) ** 2
-    redshifts = lenses["z_lens"], lenses["z_source"]
+    cosmology = Cosmology(hyper.get("h0", 1.0), hyper["omega_m"], hyper["w"])
+    redshifts, seen = (lenses["z_lens"], lenses["z_source"]), list[_Measurement]()
+    if "h0" in hyper and "delay" in columns:
+        distance = sheet * cosmology.time_delay_distance(*redshifts)
+        trend = distance * lenses["lag_trend"]
+        delay = torch.addcmul(distance * lenses["lag"], trend, shift)
+        noise = 1 + distance**2 * lenses["lag_variance"]
+        seen.append(_Measurement(lenses["delay"] - delay, noise, [trend, delay]))
+        if "dd_precision" in columns:  # no sheet changes the distance to the lens
+            log_dd, precision = (
+                cosmology.angular_distance(redshifts[0]).log(),
+                lenses["dd_precision"],
+            )
+            miss = log_dd - lenses["dd_intercept"] - lenses["dd_slope"] * distance.log()
+            total = total - 0.5 * precision * miss**2 - (precision > 0) * log_dd
+    if "mu_lambda" in hyper and "dispersion" in columns:
+        scale = torch.sqrt(sheet * cosmology.source_distance_ratio(*redshifts)) * (1 - unsure / 8)
+        seen += _dispersions(hyper, lenses, scale, shift)
+    return _with_measurements(total, seen, [spread, unsure, torch.ones(())])
 
-    miss = torch.zeros(())
-    variance = torch.ones(())
-    delay = torch.zeros(())
-    delay_trend = 0.0 * spread
-    if "h0" in hyper and lenses["timed"].any():
-        distance = sheet * time_delay_distance(*redshifts, 1.0, hyper["omega_m"]) / hyper["h0"]
-        delay_trend = distance * lenses["lag_trend"]
-        delay = torch.addcmul(distance * lenses["lag"], delay_trend, shift)
-        miss = lenses["delay"] - delay
-        known = 1 + distance**2 * lenses["lag_variance"] + delay_trend**2 * spread
-        variance = torch.addcmul(known, delay.square(), unsure)
-        total = total - 0.5 * torch.addcdiv(variance.log(), miss.square(), variance)
-    if "mu_lambda" in hyper and lenses["has_dispersion"].any():
-        factor, anisotropy_variance = _anisotropy(hyper, lenses["anisotropy_curve"])
-        factor = factor * torch.sqrt(sheet * source_distance_ratio(*redshifts, hyper["omega_m"]))
-        trend = lenses["dispersion_trend"]
-        expected = factor * (1 - unsure / 8) * lenses["dispersion"] * (1 + trend * shift)
-        shared = expected * (delay_trend * trend * spread + delay * unsure / 2)
-        scatter = expected.square() * (trend**2 * spread + unsure / 4 + anisotropy_variance)
-        error = lenses["sigma_v_err"].where(lenses["has_dispersion"] > 0, 1.0)
-        gain = shared / variance
-        left = error**2 + scatter - gain * shared
-        miss = lenses["sigma_v"] - expected - gain * miss
-        total = total - 0.5 * torch.addcdiv(left.log(), miss.square(), left)
-    return total
+
+class _Measurement(NamedTuple):
+    miss: Tensor  # y - m
+    noise: Tensor | float  # a variance
+    slopes: list[Tensor]  # a row of G, without any zeros at its end
+
+
+def _dispersions(
+    hyper: Columns, lenses: Columns, scale: Tensor, shift: Tensor
+) -> list[_Measurement]:
+    """As combinations whose errors are independent and 1. The apertures' axis comes first here."""
+    factor, scatter = _anisotropy(hyper, lenses["anisotropy_curve"][:, 0])
+    usual, trend, sigma_v = (
+        lenses[name].movedim(2, 0)[:, None]
+        for name in ("dispersion", "dispersion_trend", "white_sigma_v")
+    )
+    expected = factor * scale * usual * (1 + trend * shift)
+    white, to_slope, to_orbits = (
+        torch.einsum("lij,jrlk->irlk", lenses["whitening"][:, 0], values)
+        for values in (expected, expected * trend, expected * scatter)
+    )
+    parts = zip(sigma_v - white, to_slope, white / 2, to_orbits, strict=True)
+    return [_Measurement(miss, 1.0, slopes) for miss, *slopes in parts]
 
 
 def _anisotropy(hyper: Columns, curves: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and relative variance of the factor by which anisotropy changes each dispersion."""
-    logs = hyper["mu_anisotropy"] + hyper["sigma_anisotropy"] * _PULLS
-    step = LOG_ANISOTROPIES[1] - LOG_ANISOTROPIES[0]
-    places = ((logs - LOG_ANISOTROPIES[0]) / step).clamp(0, len(LOG_ANISOTROPIES) - 1.001)
-    lens, cell = torch.arange(len(curves))[:, None], places.long()
-    factors = torch.lerp(curves[lens, cell], curves[lens, cell + 1], places - cell).clamp(min=1e-3)
+    """The factor by which anisotropy changes each dispersion, as (aperture, row, lens, 1): its
+    mean, and its relative scatter, which is negative where the factor falls."""
+    kind = next(kind for kind, names in ORBITS.items() if names[0] in hyper)
+    (mean, sigma), grid = (hyper[name] for name in ORBITS[kind]), ANISOTROPIES[kind]
+    places = ((mean + sigma * _PULLS - grid[0]) / (grid[1] - grid[0])).clamp(0, len(grid) - 1.001)
+    lens, cell, curves = torch.arange(len(curves))[:, None], places.long(), curves.transpose(0, 1)
+    factors = curves[:, lens, cell].lerp(curves[:, lens, cell + 1], places - cell).clamp(min=1e-3)
     shares = _SHARES / math.sqrt(2 * math.pi)
     mean = (factors * shares).sum(-1, keepdim=True)
-    return mean, ((factors / mean - 1) ** 2 * shares).sum(-1, keepdim=True)
+    return mean, (factors / mean * _PULLS * shares).sum(-1, keepdim=True)
+
+
+def _with_measurements(total: Tensor, seen: list[_Measurement], variances: list[Tensor]) -> Tensor:
+    """Adds each one's log density given those before it, by Kalman's update of u and P."""
+    mean = dict[int, Tensor]()
+    covariance = {(i, i): variance for i, variance in enumerate(variances)}  # absent means zero
+    for left, (miss, variance, slopes) in zip(reversed(range(len(seen))), seen, strict=True):
+        links: dict[int, Tensor] = {}
+        for (i, j), value in covariance.items():
+            if j < len(slopes):
+                links[i] = links[i].addcmul(value, slopes[j]) if i in links else value * slopes[j]
+        for i, slope in enumerate(slopes):
+            variance = variance + links[i] * slope
+            miss = miss.addcmul(mean[i], slope, value=-1) if i in mean else miss
+        assert isinstance(variance, Tensor)
+        total = total - 0.5 * torch.addcdiv(variance.log(), miss.square(), variance)
+        for i, link in links.items() if left else ():
+            gain = link / variance
+            mean[i] = gain * miss + mean.get(i, 0)
+            for j in (j for j in links if j <= i):
+                covariance[i, j] = covariance[j, i] = covariance.get((i, j), 0) - gain * links[j]
+    return total

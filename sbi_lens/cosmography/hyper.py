@@ -12,26 +12,37 @@ from sbi_lens.inference.priors import (
     bounds,
     uniform,
 )
-from sbi_lens.runtime.settings import Settings
+from sbi_lens.physics.jeans import Anisotropy
+from sbi_lens.runtime.settings import Settings, off_by_default
 
 Quantity = Literal["slope", "theta_e", "ellipticity", "shear"]
-SHEET = ("mu_lambda", "sigma_lambda", "mu_anisotropy", "sigma_anisotropy")
+SHEET = ("mu_lambda", "sigma_lambda")
+EXPANSION = ("omega_m", "w")
+ORBITS: dict[Anisotropy, tuple[str, str]] = {
+    "osipkov-merritt": ("mu_anisotropy", "sigma_anisotropy"),
+    "constant": ("mu_beta_ani", "sigma_beta_ani"),
+}
 MEANINGS = {
     "h0": "Hubble constant (km/s/Mpc)",
     "h0_power_law": "The same for pure power laws, without the dispersions",
     "h0_offset": "H0 over its median, less 1",
     "h0_power_law_offset": "The same for pure power laws, over their own median",
     "omega_m": "Matter density",
+    "w": "Dark energy's pressure over its density",
     "mu_slope": "Mean slope of the total density",
     "mu_theta_e": "Mean Einstein radius (arcsec)",
     "mu_ellipticity": "Mean of (1 - q) / (1 + q), before the cut at 0",
     "mu_shear": "Mean external shear, before the cut at 0",
     "mu_lambda": "Mean internal mass sheet; 1 is a pure power law",
     "mu_anisotropy": "Mean log10 of the anisotropy radius over the half-light radius",
+    "mu_beta_ani": "Mean anisotropy, 1 - (tangential over radial dispersion) squared",
 }
 MEANINGS |= {f"sigma{name[2:]}": "Its scatter" for name in MEANINGS if name.startswith("mu_")}
 _LIMITS = {
     "omega_m": (0.01, 1),
+    "w": (-3, 0.5),
+    "mu_beta_ani": (-0.5, 0.5),
+    "sigma_beta_ani": (0, 0.2),
     "mu_lambda": (0.3, 2),
     "sigma_lambda": (0, 0.5),
     "mu_anisotropy": (-1.3, 1.5),
@@ -44,6 +55,7 @@ _LIMITS = {
 class JointPrior(Settings):
     h0: Variable = uniform(20, 150)
     omega_m: Variable = 0.3
+    w: Variable = off_by_default(-1.0)
     population: tuple[Quantity, ...] = ("slope",)  # whose mean and scatter are inferred
     mu_slope: Variable = uniform(1.5, 2.5)
     sigma_slope: Variable = uniform(0, 0.3)
@@ -53,10 +65,15 @@ class JointPrior(Settings):
     sigma_ellipticity: Variable = uniform(0.01, 0.3)
     mu_shear: Variable = uniform(0, 0.2)
     sigma_shear: Variable = uniform(0.005, 0.15)
-    mu_lambda: Variable = uniform(0.5, 1.5)  # these four count only where there are dispersions
+    mu_lambda: Variable = uniform(
+        0.5, 1.5
+    )  # these and all below count only where there are dispersions
     sigma_lambda: Variable = uniform(0, 0.3)
+    anisotropy: Anisotropy = off_by_default("osipkov-merritt")
     mu_anisotropy: Variable = uniform(-1, 0.7)
     sigma_anisotropy: Variable = uniform(0, 0.4)
+    mu_beta_ani: Variable = off_by_default(uniform(-0.25, 0.24))  # dispersion ratios of 0.87-1.12
+    sigma_beta_ani: Variable = off_by_default(uniform(0, 0.15))
 
     @field_validator("h0", *_LIMITS)
     @classmethod
@@ -80,6 +97,11 @@ class JointPrior(Settings):
     @property
     def h0_prior(self) -> Distribution:
         return cast(Distribution, self.h0)
+
+    @property
+    def of_dispersions(self) -> tuple[str, ...]:
+        """The parameters that only dispersions constrain."""
+        return (*SHEET, *ORBITS[self.anisotropy])
 
     def of_population(self) -> dict[str, Variable]:
         names = [f"{part}_{name}" for name in self.population for part in ("mu", "sigma")]

@@ -5,8 +5,7 @@ import torch
 
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hierarchy import Hierarchy
-from sbi_lens.cosmography.hubble import Cosmology
-from sbi_lens.cosmography.hyper import SHEET, JointPrior
+from sbi_lens.cosmography.hyper import EXPANSION, JointPrior
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.coreset import climb, sample_through_coreset
 from sbi_lens.inference.laplace import Gaussian, log_posterior
@@ -20,6 +19,7 @@ from sbi_lens.runtime.random import Random
 # about x sigma, and a typical one by far less.
 MAX_REWEIGHTING_ERROR = 0.5
 _CHECKED_DRAWS, _FEWEST_KERNELS, _MOST_STARVED = 48, 3.0, 0.1
+_MORE_DRAWS = 4  # where they cost little
 
 
 class TooFewDraws(InputError):
@@ -39,33 +39,28 @@ def fit_jointly(
 ) -> Posterior:
     """`slope` is the config's prior for one lens. With dispersions, H0 is found both ways."""
     variables = _population(lenses, settings, slope)
-    distances = [lens.distance for lens in lenses if lens.distance]
+    distances = any(lens.distance for lens in lenses)
     dispersions = any(lens.has_dispersion for lens in lenses)
-    variables |= {"omega_m": settings.omega_m if distances or dispersions else 0.3}
+    if not (variables or distances or dispersions):
+        return Posterior({})
+    expansion = settings if distances or dispersions else JointPrior()
+    variables |= {name: getattr(expansion, name) for name in EXPANSION}
     variables = ({"h0": settings.h0} if distances else {}) | variables
-    hierarchical = len(variables) > 1 + bool(distances)
-    hierarchy = Hierarchy.of(lenses) if hierarchical or dispersions else None
+    hierarchy = Hierarchy.of(lenses, settings.anisotropy)
 
     def sampled(variables: dict[str, Variable]) -> Posterior:
-        assert hierarchy
         prior = Prior(variables)
         return _sample(hierarchy, lenses, prior, draws, random) if prior.free else Posterior({})
 
-    if dispersions and not distances:
-        power_law = Posterior({})
-    elif hierarchical:
-        power_law = sampled(variables)
-    else:
-        cosmology = Cosmology(settings.h0_prior, settings.omega_m)
-        power_law = cosmology.joint(distances, random) if distances else Posterior({})
+    power_law = Posterior({}) if dispersions and not distances else sampled(variables)
     if not dispersions:
         return power_law
-    free = sampled(variables | {name: getattr(settings, name) for name in SHEET})
+    free = sampled(variables | {name: getattr(settings, name) for name in settings.of_dispersions})
     if not distances:
         return free
     shape, values = free.draws["h0"].shape, power_law.draws["h0"].ravel()
     alike = values[np.linspace(0, len(values) - 1, shape[0] * shape[1]).astype(int)].reshape(shape)
-    converged = free.diagnostics["converged"] and power_law.diagnostics.get("converged", True)
+    converged = free.diagnostics["converged"] and power_law.diagnostics["converged"]
     return Posterior(
         {"h0": free.draws["h0"], "h0_power_law": alike} | free.draws,
         free.diagnostics | {"converged": converged},
@@ -93,6 +88,7 @@ def _sample(
 ) -> Posterior:
     with torch_threads(1):
         mode = climb(hierarchy, prior, _start(hierarchy, prior))
+        draws *= _MORE_DRAWS if len(prior.free) <= 2 else 1
         sampling = Sampling(effective_draws=draws, max_calls=max(100_000, 100 * draws))
         posterior = sample_through_coreset(hierarchy, prior, mode, (), sampling, random)
         error = _reweighting_error(hierarchy, lenses, prior, posterior)
@@ -115,7 +111,10 @@ def _reweighting_error(
     hierarchy: Hierarchy, lenses: list[Evidence], prior: Prior, posterior: Posterior
 ) -> float:
     """From how the two halves of each lens's draws disagree, over the posterior."""
-    errors, carriers = [], []
+    rows = np.flatnonzero([not lens.published for lens in lenses])  # whose kernels are no draws
+    if not len(rows):
+        return 0.0
+    errors, carriers, hierarchy = [], [], hierarchy.subset(rows, np.ones(len(rows)))
     for part, terms in hierarchy.kernel_terms(prior.complete(posterior.thinned(_CHECKED_DRAWS))):
         place = (part["log_weight"] == 0).cumsum(1)
         first = place <= place[:, -1:] // 2
@@ -124,9 +123,9 @@ def _reweighting_error(
         carriers.append((1 / terms.softmax(-1).square().sum(-1)).median(0).values)
     variances, starved = torch.cat(errors), torch.cat(carriers) < _FEWEST_KERNELS
     error = float(variances.sum().sqrt())
-    if error > MAX_REWEIGHTING_ERROR or starved.sum() > max(_MOST_STARVED * len(lenses), 1):
+    if error > MAX_REWEIGHTING_ERROR or starved.sum() > max(_MOST_STARVED * len(rows), 1):
         order = variances.argsort(descending=True)
         excess = variances[order].flip(0).cumsum(0).flip(0) > (0.7 * MAX_REWEIGHTING_ERROR) ** 2
-        worst = sorted({*order[excess].tolist(), *starved.nonzero()[:, 0].tolist()})
+        worst = rows[sorted({*order[excess].tolist(), *starved.nonzero()[:, 0].tolist()})].tolist()
         raise TooFewDraws(worst, [lenses[index].values["name"] for index in worst])
     return error

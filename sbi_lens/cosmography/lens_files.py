@@ -76,7 +76,8 @@ class LensFiles:
         draws = {name: v for name, v in _group(arrays, "draw").items() if name in Evidence.USES}
         if "prior" in receipt:
             prior = ScenePrior(**dict(prior) | receipt["prior"])
-        return Evidence(values, distance, {name: v.clone() for name, v in draws.items()}, prior)
+        draws = {name: column.clone() for name, column in draws.items()}
+        return Evidence(values, distance, draws, prior, apertures=receipt.get("apertures"))
 
     def finished(self, stop: int) -> dict[int, dict[str, Any]]:
         """The receipts of the rows before `stop` that have both files whole."""

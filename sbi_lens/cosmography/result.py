@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.picture import BandPicture
+from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.posterior import interval
 from sbi_lens.inference.results import FitResult
 
@@ -45,6 +47,13 @@ class LensResult(FitResult):
                 gaussians
             )
         return model
+
+    def evidence(self) -> list[Evidence]:
+        """What each lens of a fit of images says to a joint fit."""
+        if not self.from_images:
+            raise InputError(f"{self.path} was not written by sbi-lens fit images.")
+        files, prior = LensFiles(self.path), ScenePrior(**self.summary["settings"]["prior"])
+        return [files.evidence(row, files.receipt(row), prior) for row in range(len(self.lenses))]
 
     def pictures(self, lens: str | int) -> list[BandPicture]:
         return LensFiles(self.path).pictures(self.row_of(lens))
@@ -93,7 +102,7 @@ class LensResult(FitResult):
     @property
     def _has_models(self) -> bool:
         """A published distance rests on its authors' assumptions, not on ours."""
-        return bool(self.lenses["theta_e"].notna().any())
+        return bool(self.lenses["n_images"].notna().any())
 
     def row_of(self, lens: str | int) -> int:
         rows = np.flatnonzero(

@@ -14,7 +14,7 @@ import torch
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.psf import Psf, hst_like
 from sbi_lens.imaging.mocks.instrument import CONDITIONS, Instrument
-from sbi_lens.physics.distances import DAYS, time_delay_distance
+from sbi_lens.physics.distances import DAYS, Cosmology
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.physics.light.sersic import counts
 
@@ -96,9 +96,7 @@ def _quasar(
     if not 2 <= len(x) <= MAX_IMAGES:
         return None
     redshifts = (torch.tensor(quasar[name], dtype=torch.float64) for name in ("z_lens", "z_source"))
-    distance = time_delay_distance(
-        next(redshifts), next(redshifts), quasar["h0"], quasar.get("omega_m", 0.3)
-    )
+    distance = Cosmology(quasar["h0"], quasar.get("omega_m", 0.3)).time_delay_distance(*redshifts)
     arrival = model.fermat_potential(x, y, lens)
     pulls = rng.normal(size=(4, len(x)))
     pulls[2, 0] = 0

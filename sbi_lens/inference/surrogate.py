@@ -18,6 +18,7 @@ _MEMBERS, _WIDTH, _BATCH, _RATE = 3, 32, 128, 0.02
 _STEPS_A_PARAMETER = 25
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
+_FAR = 3.0  # sigma of the prior
 _UNIT = 3.0  # of log-likelihood, for an output of 1
 
 
@@ -29,8 +30,8 @@ class Surrogate:
     """
 
     def __init__(self, start: Gaussian, random: Random) -> None:
-        # A likelihood is smoother in the prior's quantiles, which do not stretch near its edges.
-        quantiles, size = ndtr(start.draw(random, 2000)), len(start.mean)
+        self._far = torch.from_numpy(np.abs(start.mean) > _FAR)
+        quantiles, size = self._smooth(start.draw(random, 2000)), len(start.mean)
         self._centre, self._offset = quantiles.mean(0), 0.0
         self._whiten = torch.linalg.cholesky(torch.atleast_2d(quantiles.T.cov())).inverse().T
 
@@ -84,4 +85,9 @@ class Surrogate:
         return torch.add(quadratic / 2, linear(self._last, hidden)[..., 0], alpha=_UNIT)
 
     def _inputs(self, points: np.ndarray) -> Tensor:
-        return ((ndtr(torch.from_numpy(points)) - self._centre) @ self._whiten).float()
+        return ((self._smooth(torch.from_numpy(points)) - self._centre) @ self._whiten).float()
+
+    def _smooth(self, points: Tensor) -> Tensor:
+        """A likelihood is smoother in the prior's quantiles, which do not stretch near its edges.
+        Far out in a tail they are all alike."""
+        return points.where(self._far, ndtr(points))

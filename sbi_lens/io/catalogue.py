@@ -22,7 +22,6 @@ from sbi_lens.io.tables import (
     check_rows,
 )
 from sbi_lens.io.units import DEX, LOG_MASS
-from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
 from sbi_lens.runtime.columns import Columns
 
@@ -120,7 +119,7 @@ def _read_store(path: TableLike) -> RawTable:
 
 def _kpc_per_arcsec(values: dict[str, np.ndarray], model: Model) -> np.ndarray:
     redshifts = torch.from_numpy(values["z_lens"]), torch.from_numpy(values["z_source"])
-    return lensing_scales(*redshifts, model.h0, model.omega_m)[0].numpy()
+    return model.cosmology.lensing_scales(*redshifts)[0].numpy()
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:

@@ -112,6 +112,7 @@ def open_band(row: Row, device: torch.device) -> Cutout:
         numbers("dt_{}"),
         numbers("dt_{}_err"),
         delays_from=int(row["delays_from"]),
+        delay_correlation=row.get("delay_correlation"),
         quasar=SOURCES[row["source_type"]],
         origin=Origin(to_sky.tolist(), (rows, columns), frame.middle, label, kind, others, gain),
     )

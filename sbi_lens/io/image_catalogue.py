@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ import pandas as pd
 from sbi_lens.errors import some_of
 from sbi_lens.imaging.data.cutout import LABELS
 from sbi_lens.imaging.mocks.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
+from sbi_lens.io import dispersions
+from sbi_lens.io.delay_errors import COVARIANCE, DELAYS, fold_covariances, fold_limits
 from sbi_lens.io.schema import (
     MAX_LENSES,
     REDSHIFTS,
@@ -18,6 +21,7 @@ from sbi_lens.io.schema import (
     Problem,
     Schema,
     check_no_renames,
+    given,
     names_a_store,
     repeats,
 )
@@ -25,14 +29,6 @@ from sbi_lens.io.tables import TableLike, check_rows
 from sbi_lens.io.units import MAGNITUDE
 
 FILES = ("image", "noise", "psf", "mask")
-KINEMATICS = (
-    "sigma_v",
-    "sigma_v_err",
-    "sigma_v_seeing",
-    "aperture_radius",
-    "aperture_width",
-    "aperture_length",
-)
 SOURCES = {"quasar": True, "galaxy": False, "": None}
 _CHOICES = {
     "source_type": ("quasar", "galaxy"),
@@ -41,7 +37,7 @@ _CHOICES = {
 }
 MAX_BANDS = 12
 _POSITIONS = [f"{axis}_{label}" for label in LABELS for axis in "xy"]
-_DELAYS = [f"dt_{label}" for label in LABELS]
+_DELAY_ERRORS = {name + end: name for name in DELAYS for end in ("_err", "_plus", "_minus")}
 _LIMITS = {
     **REDSHIFTS,
     "pixel_scale": (*PIXEL_SCALES, "the side of a pixel, in arcsec"),
@@ -49,49 +45,40 @@ _LIMITS = {
     "psf_supersampling": (1, MAX_SUPERSAMPLING, "the PSF's samples along one side of a pixel"),
     "theta_e_guess": (0.1, 4.5, "a rough Einstein radius, in arcsec"),
     **dict.fromkeys(_POSITIONS, (-60, 60, "arcsec from the cutout's centre")),
-    **dict.fromkeys(_DELAYS, (-5000, 5000, "its arrival time minus that of image A, in days")),
-    **{f"{name}_err": (1e-4, 1000, "a positive 1-sigma error, in days") for name in _DELAYS},
+    **dict.fromkeys(DELAYS, (-5000, 5000, "its arrival time minus that of image A, in days")),
+    **dict.fromkeys(_DELAY_ERRORS, (1e-4, 1000, "a positive 1-sigma error, in days")),
     "kappa_ext": (-0.5, 0.5, "the external convergence"),
     "kappa_ext_err": (0, 0.2, "its 1-sigma error, or 0 to fix it"),
-    "sigma_v": (30, 800, "the velocity dispersion, in km/s"),
-    "sigma_v_err": (0.5, 300, "a positive 1-sigma error, in km/s"),
-    "sigma_v_seeing": (0, 5, "the seeing's FWHM for the dispersion, in arcsec"),
-    "aperture_radius": (
-        0.02,
-        30,
-        "the radius of a round aperture, or else aperture_width and aperture_length, in arcsec",
-    ),
-    "aperture_width": (0.02, 60, "a slit's width, in arcsec"),
-    "aperture_length": (0.02, 60, "the length of the slit that was summed, in arcsec"),
+    **dispersions.LIMITS,
 }
-_UNITS = dict.fromkeys(("pixel_scale", "theta_e_guess", *_POSITIONS, *KINEMATICS[2:]), "arcsec")
-_UNITS |= dict.fromkeys(KINEMATICS[:2], "km/s") | {"zero_point": MAGNITUDE}
-_UNITS |= {name + end: "d" for name in _DELAYS for end in ("", "_err")}
+_UNITS = dict.fromkeys(("pixel_scale", "theta_e_guess", *_POSITIONS), "arcsec") | dispersions.UNITS
+_UNITS |= dict.fromkeys((*DELAYS, *_DELAY_ERRORS), "d") | {"zero_point": MAGNITUDE}
 # Of the lens and not of one band, so that any of its rows may give them.
-_SHARED = [*REDSHIFTS, *KINEMATICS, "kappa_ext", "kappa_ext_err", "theta_e_guess", "source_type"]
+_SHARED = [*REDSHIFTS, *dispersions.LIMITS, *dispersions.FILES, "kappa_ext", "kappa_ext_err"]
+_SHARED += ["theta_e_guess", "source_type"]
 _REFERENCE = "delays_from"  # the number of an image's label, where a table has any but A
 _DEFAULTS = {"kappa_ext": 0.0, "kappa_ext_err": 0.025, _REFERENCE: 0}
 
 
 def _needed(found: Collection[str]) -> dict[str, str]:
-    timed = [name for name in _DELAYS if name in found or f"{name}_err" in found]
+    timed = [k for k in DELAYS if any(_DELAY_ERRORS.get(name, name) == k for name in found)]
+    skewed = [k for k in timed if f"{k}_plus" in found or f"{k}_minus" in found]
+    errors = [f"{name}_err" for name in timed if name not in skewed and COVARIANCE not in found]
     # The image that delays are counted from needs no error, and may have a column of zeros.
-    errors = [f"{name}_err" for name in timed]
     errors = [] if sum(name not in found for name in errors) == 1 < len(timed) else errors
+    errors += [name + end for name in skewed for end in ("_plus", "_minus")]
     placed = {name[-1] for name in _POSITIONS if name in found}
     names = ["image", *["name"] * ("band" in found)]
-    names += [*(REDSHIFTS if timed else ()), *timed, *errors]
-    if "sigma_v" in found:
-        slit = "aperture_width" in found or "aperture_length" in found
-        names += [*REDSHIFTS, *KINEMATICS[1:3], *(KINEMATICS[4:] if slit else KINEMATICS[3:4])]
+    located = timed or "sigma_v" in found or "kinematics" in found
+    names += [*(REDSHIFTS if located else ()), *timed, *errors, *dispersions.needed(found)]
     return {name: name for name in (*names, *(f"{axis}_{k}" for k in placed for axis in "xy"))}
 
 
 SCHEMA = Schema(
     _LIMITS,
-    (*FILES, "band", *_CHOICES),
+    (*FILES, "band", *_CHOICES, COVARIANCE, *dispersions.FILES),
     _needed,
-    serves=dict.fromkeys(KINEMATICS[1:], "sigma_v"),
+    serves=dispersions.SERVES,
     minor=(*REDSHIFTS, "theta_e_guess"),
     carries=True,
 )
@@ -108,6 +95,8 @@ class ImageCatalogue:
     true_h0: float | None = None
     lens_of: np.ndarray | None = None  # for each row, its lens's number; None: its own
     carried: pd.DataFrame | None = None  # the table's other columns, with a row for each lens
+    # For each row, what the files in its cells hold: `apertures` and `delay_correlation`.
+    contents: list[dict[str, Any]] | None = None
 
     def lenses(self) -> list[dict]:
         """With every column and its default. Each has its rows, with full paths, as `bands`."""
@@ -118,8 +107,10 @@ class ImageCatalogue:
             table[name] = [file and str((self.folder / file).absolute()) for file in table[name]]
         numbers = range(len(table)) if self.lens_of is None else self.lens_of.tolist()
         found: dict[int, dict] = {}
-        for number, row in zip(numbers, table.to_dict("records"), strict=True):
-            own = {name: row[name] for name in ("name", *_SHARED)}
+        contents = self.contents or [{}] * len(table)
+        for number, cells, more in zip(numbers, table.to_dict("records"), contents, strict=True):
+            row = cells | more
+            own = {name: row.get(name) for name in ("name", "apertures", *_SHARED)}
             place: dict = {"row": number, "store": self.store, "stamp": self.stamp, "bands": []}
             found.setdefault(number, own | place)["bands"] += [row] * (not self.store)
         return list(found.values())
@@ -137,21 +128,30 @@ def read_image_catalogue(
     for name in (name for name in _CHOICES if name in read.values):
         read.values[name] = np.array([cell.casefold() for cell in read.values[name]], object)
     lens_of = _lens_numbers(read)
-    problems = [*_share_among_bands(read, lens_of), *_find_references(read.values)]
-    read.check([*problems, *_find_problems(read.values)])
+    problems = [*_share_among_bands(read, lens_of), *fold_limits(read)]
+    correlations = fold_covariances(read)
+    read.check([*problems, *_find_references(read.values), *_find_problems(read.values)])
     table, first = read.table, np.unique(lens_of, return_index=True)[1]
     warnings = read.warnings + repeats([read.names[row] for row in first])
-    cells = table.reindex(columns=[*_POSITIONS, *_DELAYS]).notna()
+    cells = table.reindex(columns=[*_POSITIONS, *DELAYS]).notna()
     placed, reference = cells[_POSITIONS[::2]].to_numpy(), read.values.get(_REFERENCE, 0)
     tied = placed & placed[np.arange(len(table)), reference][:, None]
-    if (loose := (cells[_DELAYS].to_numpy() & ~tied).any(1)).any():
+    if (loose := (cells[DELAYS].to_numpy() & ~tied).any(1)).any():
         warnings.append(
             "A delay needs the positions of its image and of the one that it is counted from, so "
             f"some were not used for {some_of(table['name'][loose].tolist())}."
         )
     carried = read.others.groupby(lens_of).first()
+    each = zip(dispersions.apertures_of(read), correlations, strict=True)
+    contents = [{"apertures": rows, "delay_correlation": matrix} for rows, matrix in each]
     return ImageCatalogue(
-        read.raw.origin, table, warnings, read.raw.folder, lens_of=lens_of, carried=carried
+        read.raw.origin,
+        table,
+        warnings,
+        read.raw.folder,
+        lens_of=lens_of,
+        carried=carried,
+        contents=contents,
     )
 
 
@@ -177,7 +177,7 @@ def _share_among_bands(read: Parsed, lens_of: np.ndarray) -> Iterator[Problem]:
         differs = (cells.notna() & (cells != first)).to_numpy()
         yield differs, name, "{} differs from another band of this lens. Give it once"
         read.values[name] = (
-            first.fillna("").to_numpy(object) if name in _CHOICES else first.to_numpy()
+            first.fillna("").to_numpy(object) if name in SCHEMA.texts else first.to_numpy()
         )
 
 
@@ -193,7 +193,7 @@ def _find_references(values: dict[str, np.ndarray]) -> Iterator[Problem]:
     for other in (first, np.isnan(delays) & ~np.isnan(xs), delays == 0):
         reference = np.where(reference.any(1, keepdims=True), reference, other)
     unclear = reference.sum(1) != 1
-    for number, name in enumerate(_DELAYS):
+    for number, name in enumerate(DELAYS):
         if name not in values:
             continue
         yield (
@@ -230,22 +230,11 @@ def _read_store(path: TableLike) -> ImageCatalogue:
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
     yield values["image"] == "", "image", "the value is missing. Give a FITS file"
-    given = {name: ~np.isnan(values[name]) for name in _LIMITS if name in values}
-    required = {f"{name}_err": given[name] for name in _DELAYS if name in given}
-    timed, absent = np.any(list(required.values()), axis=0), np.zeros(len(values["image"]), bool)
-    measured, circle, width, length = (given.get(k, absent) for k in ("sigma_v", *KINEMATICS[3:]))
-    required |= dict.fromkeys(REDSHIFTS, timed | measured) | dict.fromkeys(
-        KINEMATICS[1:3], measured
-    )
-    slit = (width | length | (measured & ("aperture_radius" not in values))) & ~circle
-    required |= {"aperture_radius": measured & ~slit} | dict.fromkeys(
-        KINEMATICS[4:], measured & slit
-    )
-    yield (
-        circle & (width | length),
-        "aperture_radius",
-        "this row also has a slit. Give one aperture",
-    )
+    required = {f"{name}_err": given(values, name) for name in DELAYS}
+    timed = np.any(list(required.values()), axis=0)
+    required |= dict.fromkeys(REDSHIFTS, timed | dispersions.measured(values))
+    required |= dispersions.required(values)
+    yield from dispersions.problems(values)
     for name in (name for name in _CHOICES if name in values):
         unknown = np.array([cell not in ("", *_CHOICES[name]) for cell in values[name]])
         yield unknown, name, f"{{!r}} is neither {' nor '.join(_CHOICES[name])}"
@@ -253,5 +242,5 @@ def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
         galaxy = values["source_type"] == "galaxy"
         yield galaxy & timed, "source_type", "a galaxy has no time delays. Write quasar"
     for x, y in zip(_POSITIONS[::2], _POSITIONS[1::2], strict=True):
-        required |= {x: given[y], y: given[x]} if x in given else {}
+        required |= {x: given(values, y), y: given(values, x)}
     yield from SCHEMA.problems(values, required)

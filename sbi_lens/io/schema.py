@@ -32,6 +32,12 @@ def check_no_renames(renames: Mapping[str, str], store: object) -> None:
         raise InputError(f"--column is for tables, and {store} is a store. Leave it out.")
 
 
+def given(values: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    """Which rows have something in a column, which may be absent."""
+    column = values.get(name, np.full(len(next(iter(values.values()))), np.nan))
+    return column != "" if column.dtype == object else ~np.isnan(column)
+
+
 def names_a_store(source: TableLike) -> bool:
     """A plain file is told apart first, so that reading a table does not wait for Zarr."""
     if not isinstance(source, str | Place) or locate(source).is_file():
@@ -70,16 +76,16 @@ class Parsed:
         for name in (name for name, values in self.values.items() if values.dtype != object):
             column, unit = self.theirs[name], wanted.get(name, "")
             place = f"{self.raw.origin}, column {column}"
-            given = [u for u in (self.raw.units.get(column), unit_in(column)) if u is not None]
-            remarks = [stated for stated in given if is_remark(stated, unit)]
+            units = [u for u in (self.raw.units.get(column), unit_in(column)) if u is not None]
+            remarks = [stated for stated in units if is_remark(stated, unit)]
             self.warnings.extend(f"Column {column}: {r} was read as no unit." for r in remarks)
             versions = [
                 _in_unit(self.values[name], stated, unit, place, from_kpc)
-                for stated in given
+                for stated in units
                 if not any(stated is remark for remark in remarks)
             ]
             if len(versions) > 1 and not np.allclose(versions[0], versions[1], equal_nan=True):
-                raise InputError(f"{place}: the file says that its unit is {given[0]}. Mend one.")
+                raise InputError(f"{place}: the file says that its unit is {units[0]}. Mend one.")
             self.values[name] = versions[0] if versions else self.values[name]
 
     def check(self, problems: Iterable[Problem]) -> None:
@@ -143,8 +149,8 @@ class Schema:
             for name in ("name", *self.texts)
             if name in theirs
         }
-        given = texts.pop("name", [""] * len(raw.cells))
-        names = [name or str(row) for row, name in enumerate(given, 1)]
+        named = texts.pop("name", [""] * len(raw.cells))
+        names = [name or str(row) for row, name in enumerate(named, 1)]
         totals = np.array([name.casefold() in _TOTALS for name in names])
         values, problems = {}, [(totals, "name", "{!r} is no lens. Remove this row")]
         for name in (name for name in self.numbers if name in theirs):

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from sbi_lens.physics.distances import lensing_scales
 from sbi_lens.population.model import Model
 from sbi_lens.runtime.columns import Columns
 
@@ -17,9 +16,7 @@ def physical(catalogue: Columns, model: Model) -> Columns:
     `ring` is the Einstein radius where it was measured, and otherwise half the image separation.
     """
     absent = torch.full_like(catalogue["z_lens"], torch.nan)
-    kpc, sigma_crit = lensing_scales(
-        catalogue["z_lens"], catalogue["z_source"], model.h0, model.omega_m
-    )
+    kpc, sigma_crit = model.cosmology.lensing_scales(catalogue["z_lens"], catalogue["z_source"])
     outer, inner = catalogue.get("theta_1", absent), catalogue.get("theta_2", absent).abs()
     images, ring = image_shape(kpc * outer, kpc * inner), kpc * catalogue.get("theta_e", absent)
     ratio = catalogue.get("radial_mag_ratio", absent).where(outer.isfinite(), absent)

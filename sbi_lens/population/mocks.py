@@ -10,7 +10,6 @@ from torch import Tensor
 
 from sbi_lens.inference.priors import Prior, Variable, bounds, draw
 from sbi_lens.physics.circular import CircularLens
-from sbi_lens.physics.distances import lensing_scales, r200
 from sbi_lens.physics.mass import haloes
 from sbi_lens.physics.mass.profile import Profile
 from sbi_lens.physics.mass.stars import de_vaucouleurs
@@ -78,7 +77,7 @@ class PopulationSimulator(Settings):
         z_source = draw(observing.z_source, random, n, above=z_lens + _MIN_Z_GAP)
         mass_err = draw(observing.log_mstar_err, random, n, above=_MIN_ERROR)
         ratio_err = draw(observing.radial_mag_ratio_err, random, n, above=_MIN_ERROR)
-        kpc, sigma_crit = lensing_scales(z_lens, z_source, model.h0, model.omega_m)
+        kpc, sigma_crit = model.cosmology.lensing_scales(z_lens, z_source)
 
         log_msps, log_reff = draw_light(model, hyper, random)
         galaxies = {
@@ -184,7 +183,7 @@ def gnfw_halo(model: Model, galaxies: Columns) -> Profile:
 
 def contracted_halo(model: Model, contraction: Contraction, galaxies: Columns) -> Profile:
     m200, mstar, r_eff = (exp10(galaxies[name]) for name in ("log_m200", "log_mstar", "log_reff"))
-    radius = r200(m200, galaxies["z_lens"], model.h0, model.omega_m)
+    radius = model.cosmology.r200(m200, galaxies["z_lens"])
     return haloes.contracted(m200, radius, contraction.concentration, mstar, r_eff)
 
 

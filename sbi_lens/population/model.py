@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from sbi_lens.inference.priors import Prior, Variable, bounds, normal_log_prob, uniform
+from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.mass import haloes
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.settings import Settings, off_by_default
@@ -85,6 +86,10 @@ class Model(Settings):
         if not haloes.SLOPES.low <= self.slope_range[0] < self.slope_range[1] <= 1.95:
             raise ValueError("slope_range must be [low, high], between 0 and 1.95")
         return self
+
+    @property
+    def cosmology(self) -> Cosmology:
+        return Cosmology(self.h0, self.omega_m)
 
     def mean_log_size(self, hyper: Columns, log_msps: Tensor) -> Tensor:
         """Eq. 15."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sbi_lens.inference.priors import Prior, bounds
-from sbi_lens.physics.distances import r200
 from sbi_lens.physics.mass import haloes
 from sbi_lens.physics.mass.profile import Profile
 from sbi_lens.physics.mass.stars import de_vaucouleurs
@@ -82,7 +81,7 @@ def example_profiles(model: Model, contraction: Contraction) -> Columns:
     values = {"log_m200": 13.0, "log_mstar": 11.5, "log_reff": math.log10(7), "z_lens": 0.4}
     galaxy = {name: torch.tensor([value]) for name, value in values.items()}
     fit, m200 = fit_gnfw(model, contraction, galaxy), exp10(galaxy["log_m200"])
-    radius = r200(m200, galaxy["z_lens"], model.h0, model.omega_m)
+    radius = model.cosmology.r200(m200, galaxy["z_lens"])
     profiles = {
         "stars": de_vaucouleurs(exp10(galaxy["log_reff"]), radius) * exp10(galaxy["log_mstar"]),
         "nfw": _gnfw_of_mass(torch.ones(1), radius / contraction.concentration, m200, radius),

@@ -25,7 +25,7 @@ class Settings(BaseModel):
         __init__.__pydantic_base_init__ = True  # so that a section within another does not call it
 
 
-def off_by_default(default: float = 0.0, **limits: float) -> Any:
+def off_by_default(default: Any = 0.0, **limits: float) -> Any:
     """A field that only when set to another value is part of an artefact's provenance."""
     return Field(default, exclude_if=lambda value: value == default, **cast(Any, limits))
 

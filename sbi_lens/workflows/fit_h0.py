@@ -2,21 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from sbi_lens.analyses.images.joint import check_sheet, joint_result
 from sbi_lens.analyses.loading import ConfigLike, load_image_config
 from sbi_lens.cosmography.blinding import MARK, NOTICE, is_blinded
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
-from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.model.scene_prior import ScenePrior
-from sbi_lens.inference.results import OK
 from sbi_lens.io.distance_tables import read_distances
 from sbi_lens.io.results import load_as_result
-from sbi_lens.io.schema import REDSHIFTS, repeats
+from sbi_lens.io.schema import repeats
 from sbi_lens.io.tables import TableLike
 from sbi_lens.runtime.files import real
 from sbi_lens.workflows.outputs import claim_folder
@@ -48,17 +44,14 @@ def fit_h0(
     for source in sources:
         first, hidden = len(lenses), False
         if isinstance(source, str | Path) and Path(source).is_dir():
-            fitted, files = _fitted(Path(source)), LensFiles(Path(source))
-            prior = ScenePrior(**fitted.summary["settings"]["prior"])
-            rows = range(len(fitted.lenses))
-            lenses += [files.evidence(row, files.receipt(row), prior) for row in rows]
+            fitted = load_as_result(LensResult, Path(source))
+            lenses += fitted.evidence()
             hidden = is_blinded(fitted.path)
             origins.append(str(source))
             truths.add(fitted.summary["true_h0"])
         else:
             read, published = read_distances(source, columns)
-            values: Any = read.table[["name", *REDSHIFTS]].assign(status=OK).to_dict("records")
-            lenses += map(Evidence, values, published)
+            lenses += published
             origins.append(read.raw.origin)
             warnings += read.warnings
             truths.add(None)
@@ -90,10 +83,3 @@ def _identity(lens: Evidence) -> str:
     """Unnamed lenses go by their row's number, which those of another input share."""
     name, redshift = lens.values["name"], lens.values.get("z_lens")
     return f"{name} (z = {redshift:.5g})" if name.isdigit() and redshift else name
-
-
-def _fitted(folder: Path) -> LensResult:
-    result = load_as_result(LensResult, folder)
-    if not result.from_images:
-        raise InputError(f"{folder} was not written by sbi-lens fit images.")
-    return result

@@ -85,7 +85,9 @@ def fit_images(
     }
     rows, cells = catalogue.lenses(), catalogue.table.notna().any()
     timed = catalogue.store or cells.filter(regex="^dt_").any()
-    check_sheet(settings.model, cells.get("sigma_v", False), bool(timed))
+    check_sheet(
+        settings.model, any(lens["apertures"] or lens["sigma_v"] > 0 for lens in rows), bool(timed)
+    )
     # A store's PSF is exact, and its lenses must fit to the noise.
     idle = ["model.psf_error", "model.max_chi2"] * (bool(catalogue.store) and method != "neural")
 

@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 import sbi_lens
 from sbi_lens import InputError
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.hubble import Cosmology
+from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.hyper import JointPrior
+from sbi_lens.cosmography.joint_fit import fit_jointly
+from sbi_lens.cosmography.published import Published
 from sbi_lens.inference.priors import Normal, Uniform
 from sbi_lens.runtime.random import Random
 
-FLAT = Cosmology(Uniform(uniform=(20, 150)), 0.3)
 HEADER = "name,z_lens,z_source,ddt,ddt_plus,ddt_minus\n"
 
 
@@ -26,8 +28,16 @@ def lens(error=0.03, kappa=0.0, kappa_err=0.0):
     return Distance.from_draws(0.5, 2, distances, 1e-4 * distances, kappa, kappa_err)
 
 
-def joint(distances, cosmology=FLAT):
-    posterior = cosmology.joint(distances, Random(0, "test"))
+def fit(distances, **priors):
+    rows = [{"z_lens": d.z_lens, "z_source": d.z_source} for d in distances]
+    lenses = [
+        Evidence(row, d, published=Published(d)) for row, d in zip(rows, distances, strict=True)
+    ]
+    return fit_jointly(lenses, JointPrior(**priors), 2.0, Random(0, "test"))
+
+
+def joint(distances, **priors):
+    posterior = fit(distances, **priors)
     return posterior.summary["h0"]["median"], posterior.sigma("h0")
 
 
@@ -49,11 +59,10 @@ def test_errors_shrink_with_the_root_of_the_number_of_lenses(n):
 
 
 def test_the_prior_is_counted_once():
-    informed = Cosmology(Normal(normal=(72, 0.21)), 0.3)
     distance = Distance.from_percentiles(
         0.5, 2, ddt(0.5, 2), 0.03 * ddt(0.5, 2), 0.03 * ddt(0.5, 2)
     )
-    assert joint([distance] * 100, informed)[0] == pytest.approx(71, abs=0.04)
+    assert joint([distance] * 100, h0=Normal(normal=(72, 0.21)))[0] == pytest.approx(71, abs=0.04)
 
 
 @given(st.floats(0.02, 0.12), st.floats(0.6, 1.7))
@@ -70,7 +79,7 @@ def test_precise_distances_give_the_matter_density_too():
         Distance.from_percentiles(*z, d, d / 100, d / 100)
         for z, d in zip(redshifts, distances, strict=True)
     ]
-    posterior = Cosmology(FLAT.h0, Uniform(uniform=(0.05, 0.5))).joint(lenses, Random(0, "test"))
+    posterior = fit(lenses, omega_m=Uniform(uniform=(0.05, 0.5)))
     assert posterior.summary["h0"]["median"] == pytest.approx(65, abs=0.1)
     assert posterior.summary["omega_m"]["median"] == pytest.approx(0.15, abs=0.01)
 

@@ -12,6 +12,7 @@ from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
+from sbi_lens.cosmography.published import Published
 from sbi_lens.imaging.mocks.cutouts import mock_values
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.priors import Normal
@@ -108,7 +109,8 @@ def test_a_published_distance_joins_fitted_lenses():
     near, far = FlatLambdaCDM(70, 0.3).comoving_distance([0.6, 2.0]).value
     at_70 = near * far / (far - near)
     values = {"name": "published", "z_lens": 0.6, "z_source": 2.0}
-    published = Evidence(values, Distance.from_percentiles(0.6, 2.0, at_70, 20, 20))
+    distance = Distance.from_percentiles(0.6, 2.0, at_70, 20, 20)
+    published = Evidence(values, distance, published=Published(distance))
     posterior = fit([*lenses, published])
     assert posterior.summary["h0"]["median"] == pytest.approx(70, abs=0.6)
     assert posterior.sigma("h0") == pytest.approx(70 * 20 / at_70, rel=0.2)

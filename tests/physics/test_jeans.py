@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from dispersions import CASES, ours, theirs
@@ -20,3 +21,32 @@ def test_all_of_an_isothermal_galaxy_obeys_the_virial_theorem(anisotropy, apertu
 @pytest.mark.parametrize("case", CASES[:2])
 def test_it_agrees_with_lenstronomy(case):
     assert ours(*case) == pytest.approx(theirs(*case, draws=15_000), rel=0.005)
+
+
+@pytest.mark.parametrize("beta", [-0.3, 0.3])
+def test_a_ring_with_constant_anisotropy_matches_lenstronomy(beta):
+    from lenstronomy.GalKin.galkin import Galkin
+
+    galkin = Galkin(
+        {
+            "anisotropy_model": "const",
+            "mass_profile_list": ["SPP"],
+            "light_profile_list": ["HERNQUIST"],
+        },
+        {"aperture_type": "shell", "r_in": 0.4, "r_out": 1.2},
+        {"psf_type": "GAUSSIAN", "fwhm": 0.5},
+        {"d_d": 1000, "d_s": 1500, "d_ds": 1500},
+        {
+            "interpol_grid_num": 1000,
+            "max_integrate": 1000,
+            "min_integrate": 1e-3,
+            "log_integration": True,
+        },
+        analytic_kinematics=False,
+    )
+    np.random.seed(0)
+    mass, light = [{"theta_E": 1.2, "gamma": 2.1}], [{"amp": 1, "Rs": 0.551}]
+    expected = galkin.dispersion(mass, light, {"beta": beta}, 1000)
+    lens = torch.tensor([[1.2], [2.1], [1.0], [beta]])
+    found = dispersion(*lens, Aperture(2.4, 0.5, hole=0.8).weights(), "constant")
+    assert found.item() == pytest.approx(expected, rel=0.01)

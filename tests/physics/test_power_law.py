@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq
 
-from sbi_lens.physics.distances import DAYS, time_delay_distance
+from sbi_lens.physics.distances import DAYS, Cosmology
 from sbi_lens.physics.lens_equation import find_images
 from sbi_lens.physics.light.sersic import Sersic, counts
 from sbi_lens.physics.mass.power_law import MASS, Rays
@@ -135,7 +135,7 @@ def test_the_delay_of_an_isothermal_sphere(z_lens, z_source):
     near, far = (universe.comoving_distance(z) for z in (z_lens, z_source))
     expected = near * far / (far - near)
     ours = [
-        time_delay_distance(torch.tensor(z_lens), torch.tensor(z_source), h0, 0.3)
+        Cosmology(h0, 0.3).time_delay_distance(torch.tensor(z_lens), torch.tensor(z_source))
         for h0 in (70, 35)
     ]
     np.testing.assert_allclose(ours, [expected.value, 2 * expected.value], rtol=1e-5)

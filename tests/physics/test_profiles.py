@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 import torch
 from astropy import constants, units
-from astropy.cosmology import FlatLambdaCDM
+from astropy.cosmology import FlatwCDM
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import quad
 from scipy.special import gammainc
 
 from sbi_lens.physics.circular import CircularLens
-from sbi_lens.physics.distances import lensing_scales, r200
+from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.mass import haloes
 from sbi_lens.physics.mass.stars import de_vaucouleurs, stellar_shells
 
@@ -19,16 +19,16 @@ def one(value):
     return torch.tensor([value], dtype=torch.float32)
 
 
-@given(st.floats(0.01, 3), st.floats(0.01, 7), st.floats(0.1, 0.9))
-def test_scales_match_astropy(z_lens, gap, omega_m):
-    cosmology = FlatLambdaCDM(H0=67, Om0=omega_m)
+@given(st.floats(0.01, 3), st.floats(0.01, 7), st.floats(0.1, 0.9), st.floats(-2.5, -0.3))
+def test_scales_match_astropy(z_lens, gap, omega_m, w):
+    cosmology, ours = FlatwCDM(67, omega_m, w0=w), Cosmology(67, omega_m, w)
     near, far = (cosmology.comoving_distance(z) for z in (z_lens, z_lens + gap))
     d_lens = near / (1 + z_lens)
     sigma_crit = constants.c**2 / (4 * np.pi * constants.G) * far / (far - near) / d_lens
-    kpc, found = lensing_scales(one(z_lens), one(z_lens + gap), 67, omega_m)
+    kpc, found = ours.lensing_scales(one(z_lens), one(z_lens + gap))
     assert kpc.item() == pytest.approx(d_lens.to_value("kpc") * units.arcsec.to("rad"), rel=1e-5)
     assert found.item() == pytest.approx(sigma_crit.to_value("Msun / kpc2"), rel=1e-4)
-    density = 1e13 / (4 / 3 * np.pi * r200(one(1e13), one(z_lens), 67, omega_m).item() ** 3)
+    density = 1e13 / (4 / 3 * np.pi * ours.r200(one(1e13), one(z_lens)).item() ** 3)
     assert density == pytest.approx(
         200 * cosmology.critical_density(z_lens).to_value("Msun / kpc3"), rel=1e-4
     )
@@ -86,9 +86,9 @@ def test_contracted_haloes_reproduce_the_published_mock(reference):
         }
     m200, mstar, r_eff = (10 ** mock[name] for name in ("lm200", "lmstar", "lreff"))
     z = torch.full_like(m200, 0.4)
-    halo = haloes.contracted(m200, r200(m200, z, 70, 0.3), 5.0, mstar, r_eff)
+    halo = haloes.contracted(m200, Cosmology(70, 0.3).r200(m200, z), 5.0, mstar, r_eff)
     mass = halo + de_vaucouleurs(r_eff, halo.scale_radius) * mstar
-    lens = CircularLens(mass, lensing_scales(z, torch.full_like(z, 1.5), 70, 0.3)[1])
+    lens = CircularLens(mass, Cosmology(70, 0.3).lensing_scales(z, torch.full_like(z, 1.5))[1])
     for found, published in [
         (haloes.aperture_mass(halo), 10 ** mock["lmdm5"]),
         (lens.einstein_radius(), mock["rein"]),

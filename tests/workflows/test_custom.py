@@ -10,7 +10,7 @@ from sbi_lens.imaging.data.psf import Psf
 from sbi_lens.imaging.mocks.instrument import Instrument
 from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, quasar_rays, solve
-from sbi_lens.physics.distances import DAYS, time_delay_distance
+from sbi_lens.physics.distances import DAYS, Cosmology
 from sbi_lens.runtime.random import Random
 
 CODE = """
@@ -115,7 +115,7 @@ def test_the_lenstronomy_simulator_agrees_with_ours_on_a_plain_lens():
     rays = quasar_rays(scene)
     scene["image_mag"] = true["quasar_mag"] - 2.5 * rays.magnification.abs().log10()
     lags = fermat_potentials(scene, rays)[0]
-    distance = time_delay_distance(torch.tensor(0.5), torch.tensor(2.0), true["h0"], 0.3)
+    distance = Cosmology(true["h0"], 0.3).time_delay_distance(*torch.tensor([0.5, 2.0]))
     np.testing.assert_allclose(theirs["dt"], DAYS * distance * (lags - lags[0]), atol=1e-3)
     instrument = Instrument()
     psf = Psf.from_pixels(fine_psf(instrument, 0.12), 3)

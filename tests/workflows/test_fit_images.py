@@ -78,6 +78,36 @@ def lens(park):
     return Lens(park)
 
 
+def test_delays_with_a_covariance_give_one_distance_from_any_image(lens, tmp_path):
+    """Independent errors against image A are correlated ones against any other."""
+    plain = lens.row(tmp_path, "from A") | {f"dt_{k}_err": 0.4 + n for n, k in enumerate("bcd")}
+    to_b = np.array([[-1, 0, 0], [-1, 1, 0], [-1, 0, 1]])
+    np.savetxt(tmp_path / "delays.txt", to_b @ np.diag([0.4, 1.4, 2.4]) ** 2 @ to_b.T)
+    delays = to_b @ [plain[f"dt_{k}"] for k in "bcd"]
+    turned = {k: v for k, v in plain.items() if not k.startswith("dt_")} | {"dt_b": 0.0}
+    turned |= dict(zip(("dt_a", "dt_c", "dt_d"), delays, strict=True))
+    turned |= {"name": "from B", "dt_covariance": tmp_path / "delays.txt"}
+    result = fit([plain, turned], tmp_path / "fit")
+    for name in ("ddt_model", "ddt_model_err"):
+        first, second = (np.median(result.draws(row)[name]) for row in (0, 1))
+        assert second == pytest.approx(first, rel=0.003)
+    with pytest.raises(InputError, match="on its diagonal"):
+        fit([turned | {"dt_c_err": 5.0}], tmp_path / "other")
+
+
+def test_radial_bins_stay_with_a_fitted_lens(lens, tmp_path):
+    bins = {"sigma_v": [250, 235], "sigma_v_err": 8, "sigma_v_seeing": 0.2}
+    bins |= {"aperture_inner_radius": [0, 0.5], "aperture_radius": [0.5, 1.2]}
+    pd.DataFrame(bins).to_csv(tmp_path / "bins.csv", index=False)
+    result = fit(
+        [lens.row(tmp_path, "A") | {"kinematics": tmp_path / "bins.csv"}], tmp_path / "fit"
+    )
+    (kept,) = sbi_lens.load_result(result.path).evidence()
+    assert kept.kinematics.sigma_v.tolist() == [250, 235]
+    assert [aperture.hole for aperture in kept.kinematics.apertures] == [0, 1]
+    assert "mu_lambda" in result.parameters
+
+
 def test_however_a_lens_is_saved_it_gives_the_same_model(lens, tmp_path):
     spoiled, mask = lens.arrays["image"].copy(), np.ones((44, 47))
     spoiled[20, 30], spoiled[5:9, 5:9], mask[5:9, 5:9] = np.nan, 50, 0

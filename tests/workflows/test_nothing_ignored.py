@@ -2,12 +2,14 @@
 
 import gzip
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 from astropy.io import fits
 from astropy.table import MaskedColumn, Table
+from scipy.stats import lognorm, norm
 
 import sbi_lens
 from sbi_lens import InputError
@@ -18,6 +20,10 @@ POPULATION = LENS | {"theta_1": 1.2, "theta_2": -0.5, "theta_e": 0.9, "r_eff": 2
 POPULATION |= {"radial_mag_ratio": 0.9, "radial_mag_ratio_err": 0.05}
 POPULATION |= {"log_mstar": 11.4, "log_mstar_err": 0.15}
 DISTANCE = LENS | {"ddt": 3000.0, "ddt_plus": 200.0, "ddt_minus": 150.0}
+PUBLISHED = DISTANCE | {"kappa_ext": 0.1, "kappa_ext_plus": 0.05, "kappa_ext_minus": 0.03}
+PUBLISHED |= {"theta_e": 0.9, "gamma": 2.0, "gamma_err": 0.05, "r_eff": 2.0}
+PUBLISHED |= {"sigma_v": 250.0, "sigma_v_err": 10.0, "sigma_v_seeing": 0.7}
+PUBLISHED |= {"aperture_radius": 2.0, "aperture_inner_radius": 0.3}
 CUTOUT = LENS | {name: f"{name}.fits" for name in image_catalogue.FILES}
 CUTOUT |= {"band": "V", "source_type": "quasar", "noise_kind": "weight", "mask_marks": "bad"}
 CUTOUT |= {"pixel_scale": 0.05, "zero_point": 26.0, "psf_supersampling": 2, "theta_e_guess": 1.0}
@@ -27,7 +33,7 @@ CUTOUT |= {"kappa_ext": 0.1, "kappa_ext_err": 0.05, "sigma_v": 250.0, "sigma_v_e
 CUTOUT |= {"sigma_v_seeing": 0.7, "aperture_width": 1.0, "aperture_length": 2.0}
 KINDS = {
     "population": (POPULATION, catalogue.read_catalogue),
-    "distance": (DISTANCE, lambda *given: distance_tables.read_distances(*given)[0]),
+    "distance": (PUBLISHED, lambda *given: distance_tables.read_distances(*given)[0]),
     "cutout": (CUTOUT, image_catalogue.read_image_catalogue),
 }
 COLUMNS = [(kind, name) for kind, (row, _) in KINDS.items() for name in row if name != "name"]
@@ -43,8 +49,12 @@ def read(kind, renamed=(), columns=None, **cells):
 
 def test_these_rows_have_every_column():
     assert set(POPULATION) == set(catalogue.SCHEMA.columns)
-    assert set(distance_tables.SCHEMA.columns) - set(DISTANCE) == {"samples"}
-    others = {"dt_a", "dt_a_err", "aperture_radius"}  # each takes the place of one that is there
+    # Each of the others takes the place of one that is there.
+    others = {"kinematics", "sigma_v_covariance", "samples", "kappa_ext_samples", "kappa_ext_err"}
+    others |= {"aperture_radius", "aperture_inner_radius", "aperture_width", "aperture_length"}
+    others |= {"dt_a", "dt_a_err", "dt_covariance"}
+    others |= {f"dt_{label}_{end}" for label in "abcd" for end in ("plus", "minus")}
+    assert set(distance_tables.SCHEMA.columns) - set(PUBLISHED) <= others
     assert set(image_catalogue.SCHEMA.columns) - set(CUTOUT) <= others
 
 
@@ -86,7 +96,7 @@ def test_another_name_is_refused_until_it_is_explained():
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("population", "theta_3"), *(("distance", k) for k in ("kext", "sigma_v", "mu_lambda"))],
+    [("population", "theta_3"), ("distance", "mu_lambda")],
 )
 def test_a_column_that_would_change_the_answer_is_refused(kind, name):
     with pytest.raises(InputError, match=f"column {name}: "):
@@ -100,7 +110,7 @@ def test_every_unit_is_converted_or_refused(kind, name):
         try:
             assert read(kind, {name: f"{name} [{unit}]"}).table[name][0] != plain
         except InputError as error:
-            assert re.search(r"cannot be converted|neither an angle|outside", str(error))
+            assert re.search(r"cannot be converted|neither an angle|outside|be less", str(error))
 
 
 def test_a_remark_in_brackets_is_no_unit():
@@ -120,6 +130,20 @@ def test_delays_may_count_from_any_image(write_cutouts, tmp_path, own):
     assert fit.lenses["ddt"][1] == pytest.approx(fit.lenses["ddt"][0], rel=0.003)
     with pytest.raises(InputError, match="unclear which image"):
         read("cutout", dt_a=3.0, dt_a_err=1.0)
+
+
+def test_a_delay_with_limits_has_the_moments_of_its_log_normal():
+    limits = {"dt_b_err": None, "dt_b_plus": 3.0, "dt_b_minus": 2.0}
+    found = read("cutout", **limits).table.loc[0, ["dt_b", "dt_b_err"]].tolist()
+    expected = lognorm(np.log(1.5), loc=-1, scale=6)
+    assert expected.ppf(norm.cdf([-1, 0, 1])) == pytest.approx([3, 5, 8])
+    assert found == pytest.approx([expected.mean(), expected.std()], rel=1e-4)
+    for wrong, message in (
+        ({"dt_b_err": 1.0}, "also has limits"),
+        ({"dt_b_minus": None}, "missing"),
+    ):
+        with pytest.raises(InputError, match=message):
+            read("cutout", **limits | wrong)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -194,9 +218,11 @@ def test_every_key_changes_the_mocks_or_is_named(name, purpose, monkeypatch, cap
 
 
 def test_every_key_changes_h0_or_is_named_or_refused(tmp_path, monkeypatch, capsys):
+    from sbi_lens.analyses.images import joint
     from sbi_lens.workflows import fit_h0
 
     monkeypatch.setattr(fit_h0, "publish", lambda result, *_: result)
+    monkeypatch.setattr(joint, "fit_jointly", partial(joint.fit_jointly, draws=25))
     table, changes = pd.DataFrame([DISTANCE]), dict(changes_of(sbi_lens.ImageConfig()))
     plain, refused = sbi_lens.fit_h0(table, out=tmp_path).parameters, []
     for key, changed in changes.items():

@@ -11,8 +11,8 @@ import pandas as pd
 from sbi_lens.analyses.images.config import ImageConfig, ImageModel
 from sbi_lens.analyses.unused import name_unused
 from sbi_lens.cosmography.evidence import Evidence
-from sbi_lens.cosmography.hubble import Cosmology, challenge_metrics
-from sbi_lens.cosmography.hyper import SHEET, JointPrior
+from sbi_lens.cosmography.hubble import SingleLens, challenge_metrics
+from sbi_lens.cosmography.hyper import EXPANSION, SHEET, JointPrior
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
@@ -36,7 +36,7 @@ _SOMETIMES += [
     for name in ("e1", "e2", "gamma1", "gamma2", "center_x", "center_y", "h0_offset")
     for end in ("", "_err")
 ]
-_MAY_REACH_LIMITS = ("mu_ellipticity", "mu_shear")  # zero is a natural value of these
+_MAY_REACH_LIMITS = ("mu_ellipticity", "mu_shear", "mu_beta_ani")  # by nature, or by design
 _TENSION, _STRAY, _NEAR_EDGE = 4.5, 5.0, 3.0  # sigma
 _FEWEST_TO_OUTVOTE = 3
 
@@ -53,11 +53,11 @@ def joint_result(
 
     `idle` are keys of the config that the lenses' own fits had no use for.
     """
-    cosmology = Cosmology(settings.model.h0_prior, settings.model.omega_m)
+    alone = SingleLens(settings.model)
     lenses = [dict(lens.values) for lens in evidence]
     for row, lens in enumerate(lenses):
         distance = evidence[row].distance
-        if distance and not cosmology.allows(distance):
+        if distance and not alone.allows(distance):
             lens["status"] = (
                 f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
                 "signs and units"
@@ -68,7 +68,7 @@ def joint_result(
         elif distance:
             for name, values in (
                 ("ddt", distance.percentiles()),
-                ("h0", cosmology.own_h0(distance)),
+                ("h0", alone.h0(distance)),
             ):
                 lens |= {name: values[1], f"{name}_err": (values[2] - values[0]) / 2}
     for row, sigma in _strays(lenses).items():
@@ -140,7 +140,7 @@ def _pulls(values: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 
 def check_sheet(model: ImageModel, dispersions: bool, distances: bool) -> None:
-    stated = [key for key in SHEET[:2] if getattr(model, key) != getattr(JointPrior(), key)]
+    stated = [key for key in SHEET if getattr(model, key) != getattr(JointPrior(), key)]
     if stated and distances and not dispersions:
         raise InputError(
             f"The config sets {stated[0]}, but no lens has a velocity dispersion, and without one "
@@ -153,7 +153,8 @@ def _idle_keys(used: list[Evidence], posterior: Posterior, model: ImageModel) ->
     dispersions, distances = any(lens.has_dispersion for lens in used), "h0" in posterior.draws
     modelled = any(lens.draws for lens in used)
     active = {"population", *model.of_population()} if modelled else set()
-    active |= {*SHEET * dispersions, *["h0"] * distances, *["omega_m"] * (distances or dispersions)}
+    active |= {*("anisotropy", *model.of_dispersions) * dispersions, *["h0"] * distances}
+    active |= {*EXPANSION * (distances or dispersions)}
     idle = [f"model.{key}" for key in JointPrior.model_fields if key not in active]
     quasars = any(lens.values.get("quasar") for lens in used)
     return idle + ["model.astrometry", "prior.quasar_mag", "prior.flux_scatter"] * (not quasars)

@@ -26,9 +26,10 @@ from sbi_lens.imaging.fit.settings import Method
 from sbi_lens.imaging.model.scene import turned
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.inference.results import OK
+from sbi_lens.io import dispersions
 from sbi_lens.io.cutouts import open_lens
 from sbi_lens.io.fits_files import split_extension
-from sbi_lens.io.image_catalogue import FILES, KINEMATICS
+from sbi_lens.io.image_catalogue import FILES
 from sbi_lens.io.lenstronomy import as_keywords, to_lenstronomy
 from sbi_lens.runtime.blocks import Receipt
 from sbi_lens.runtime.columns import Columns
@@ -37,7 +38,7 @@ from sbi_lens.runtime.random import Random
 
 UNREADABLE = "unreadable"
 _MODEL = 2  # raised when a change to the fit makes earlier lenses unlike new ones
-_PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *KINEMATICS)
+_PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *dispersions.LIMITS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _RENAMED = {"r_eff": "light_radius", "magnitude": "light_mag"}
 
@@ -91,6 +92,7 @@ class LensJob:
         receipt["values"] = {
             k: v for k, v in values.items() if isinstance(v, str) or math.isfinite(v)
         }
+        receipt |= {"apertures": lens["apertures"]} if lens["apertures"] else {}
         return {"name": lens["name"], "input": self.fingerprint(lens)} | receipt
 
 

@@ -12,8 +12,8 @@ from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
 from sbi_lens.analyses.trial import DRAWS, Trial, one_draw, receipt
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
-from sbi_lens.cosmography.hubble import Cosmology
-from sbi_lens.cosmography.hyper import SHEET
+from sbi_lens.cosmography.hubble import SingleLens
+from sbi_lens.cosmography.hyper import EXPANSION
 from sbi_lens.cosmography.joint_fit import fit_jointly
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.observation import Observation
@@ -56,7 +56,7 @@ class ImageTrial(Trial):
         fitter = LensFitter(networks, self.options.method, settings.prior, model, settings.sampling)
         mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
         rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")
-        cosmology = Cosmology(model.h0_prior, model.omega_m)
+        alone = SingleLens(model)
         lenses = {name: np.full((3, n_rows(mocks)), np.nan) for name in ("theta_e", "gamma")}
         evidence, statuses = [], []
         for row, mock in enumerate(split(mocks, 1)):
@@ -70,7 +70,7 @@ class ImageTrial(Trial):
             for name, found in lenses.items():
                 found[:, row] = _scored(fit.draws[name].numpy(), mock[f"true_{name}"].item())
             distance = Distance.of_lens(rows[row], fit.draws) if "ddt_model" in fit.draws else None
-            if not distance or cosmology.allows(distance):
+            if not distance or alone.allows(distance):
                 values = rows[row] | {"name": str(row + 1)}
                 evidence.append(Evidence(values, distance, fit.draws, settings.prior))
         posterior = fit_jointly(evidence, model, settings.prior.gamma, random, DRAWS)
@@ -90,7 +90,7 @@ def _drawn_universe(
 ) -> tuple[ImageSimulator, dict[str, float]]:
     """With all that the joint fit infers drawn from its prior."""
     model, prior = settings.model, settings.prior
-    shared = ["h0", "omega_m", *SHEET * bool(simulator.universe.sigma_v_err)]
+    shared = ["h0", *EXPANSION, *model.of_dispersions * bool(simulator.universe.sigma_v_err)]
     truth = one_draw(Prior({k: getattr(model, k) for k in shared} | model.of_population()), random)
     scenes: dict[str, Any] = {}
     for name in model.population:
@@ -105,7 +105,8 @@ def _drawn_universe(
             moments = truth[f"mu_{name}"], max(truth[f"sigma_{name}"], 1e-6)
             normal = TruncatedNormal(truncated_normal=(*moments, low, high))
             scenes[key] = Modulus(modulus=normal) if shape else normal
-    universe = simulator.universe.model_copy(update={name: truth[name] for name in shared})
+    drawn = {name: truth[name] for name in shared} | {"anisotropy": model.anisotropy}
+    universe = simulator.universe.model_copy(update=drawn)
     changes = {"universe": universe, "scenes": prior.model_copy(update=scenes)}
     return simulator.model_copy(update=changes), truth
 

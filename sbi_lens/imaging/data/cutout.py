@@ -41,6 +41,7 @@ class Cutout:
     centre: complex = 0j  # of these pixels, if they are part of the whole
     registration: Registration = Registration()
     delays_from: int = 0
+    delay_correlation: list[list[float]] | None = None  # of the errors; None: they are independent
 
     @cached_property
     def camera(self) -> Camera:

@@ -6,6 +6,8 @@ each draw of the model then gives that distance with a Gaussian error.
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
@@ -33,8 +35,8 @@ def match_labels(cutout: Cutout, images: Tensor) -> dict[int, int]:
 class Delays:
     first: int  # the model's index of the image that they count from
     others: list[int]
-    values: Tensor
-    errors: Tensor
+    values: Tensor  # as combinations whose errors are independent and 1
+    whitening: Tensor  # makes those from delays
 
     @classmethod
     def tie(cls, cutout: Cutout, images: Tensor) -> "Delays | None":
@@ -43,18 +45,25 @@ class Delays:
         if not timed or cutout.delays_from not in image_of:
             return None
         first, *others = (image_of[label] for label in (cutout.delays_from, *timed))
-        return cls(first, others, cutout.delays[timed], cutout.delay_errors[timed])
+        correlation = cutout.delays.new_tensor(cutout.delay_correlation or np.eye(len(LABELS)))
+        root = torch.linalg.cholesky(correlation[timed][:, timed])
+        whitening = root.inverse() / cutout.delay_errors[timed]
+        return cls(first, others, whitening @ cutout.delays[timed], whitening)
 
     def distance(self, fermat: Tensor) -> Columns:
         """The time-delay distance in Mpc for no kappa_ext, and the delays' error in it."""
         per_mpc = self._per_mpc(fermat)
         precision = per_mpc.square().sum(1)
-        best = per_mpc @ (self.values / self.errors) / precision
+        best = per_mpc @ self.values / precision
         return {"ddt_model": best, "ddt_model_err": precision.rsqrt()}
 
     def residuals(self, fermat: Tensor) -> Tensor:
         best = self.distance(fermat)["ddt_model"]
-        return best[:, None] * self._per_mpc(fermat) - self.values / self.errors
+        return best[:, None] * self._per_mpc(fermat) - self.values
 
     def _per_mpc(self, fermat: Tensor) -> Tensor:
-        return DAYS * (fermat[:, self.others] - fermat[:, self.first, None]) / self.errors
+        return (
+            DAYS
+            * (fermat[:, self.others] - fermat[:, self.first, None]).double()
+            @ self.whitening.T
+        )

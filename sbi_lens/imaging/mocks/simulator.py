@@ -16,8 +16,8 @@ from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, quasar_rays, solve
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.priors import Normal, Variable, draw
-from sbi_lens.physics.distances import DAYS, source_distance_ratio, time_delay_distance
-from sbi_lens.physics.jeans import Aperture, dispersion
+from sbi_lens.physics.distances import DAYS, Cosmology
+from sbi_lens.physics.jeans import Anisotropy, Aperture, dispersion
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
 from sbi_lens.runtime.random import Random
@@ -33,6 +33,7 @@ class Universe(Settings):
 
     h0: float = Field(70.0, gt=0)
     omega_m: float = Field(0.3, gt=0, le=1)
+    w: float = off_by_default(-1.0, ge=-3, le=0.5)
     z_lens: Variable = Normal(normal=(0.5, 0.2))
     z_source: Variable = Normal(normal=(2.0, 0.4))
     kappa_ext_err: float = Field(0.025, ge=0, le=0.2)  # the scatter of 1 / (1 - kappa_ext)
@@ -42,10 +43,19 @@ class Universe(Settings):
     mu_lambda: float = off_by_default(1.0, ge=0.3, le=2)  # the internal mass sheet
     sigma_lambda: float = off_by_default(ge=0, le=0.3)
     sigma_v_err: float = off_by_default(ge=0, le=0.3)  # relative; with 0 there are no dispersions
+    anisotropy: Anisotropy = off_by_default("osipkov-merritt")
     mu_anisotropy: float = off_by_default(ge=-1.3, le=1.5)  # log10 of r_ani over the light's radius
     sigma_anisotropy: float = off_by_default(ge=0, le=0.6)
+    mu_beta_ani: float = off_by_default(ge=-0.5, le=0.5)  # where the anisotropy is constant
+    sigma_beta_ani: float = off_by_default(ge=0, le=0.2)
     aperture_radius: float = off_by_default(0.75, ge=0.02, le=30)  # arcsec
     sigma_v_seeing: float = off_by_default(0.7, ge=0, le=5)
+
+    def anisotropies(self, pulls: Tensor) -> Tensor:
+        """Beta, or the anisotropy radius over the light's."""
+        if self.anisotropy == "constant":
+            return (self.mu_beta_ani + self.sigma_beta_ani * pulls).clamp(-0.8, 0.8)
+        return 10 ** (self.mu_anisotropy + self.sigma_anisotropy * pulls)
 
 
 class ImageSimulator(Settings):
@@ -87,7 +97,8 @@ class ImageSimulator(Settings):
 
         z_lens = draw(universe.z_lens, random, n, above=_LEAST_Z_LENS)
         z_source = draw(universe.z_source, random, n, above=z_lens + _LEAST_Z_GAP)
-        scene["ddt"] = time_delay_distance(z_lens, z_source, universe.h0, universe.omega_m)
+        cosmology = Cosmology(universe.h0, universe.omega_m, universe.w)
+        scene["ddt"] = cosmology.time_delay_distance(z_lens, z_source)
         scene["kappa_ext"] = 1 - 1 / (1 + universe.kappa_ext_err * random.normal(n))
         pull_x, pull_y, pull_dt = random.normal(3, n, MAX_IMAGES)
         pull_dt[:, 0] = 0
@@ -100,16 +111,14 @@ class ImageSimulator(Settings):
             sheet = sheet * scene["lambda"]
         scene["dt"] = DAYS * (scene["ddt"] * sheet)[:, None] * scene.pop("lag")
         if universe.sigma_v_err:
-            scene["anisotropy"] = 10 ** (
-                universe.mu_anisotropy + universe.sigma_anisotropy * pull_orbits
-            )
+            scene["anisotropy"] = universe.anisotropies(pull_orbits)
             aperture = Aperture(2 * universe.aperture_radius, universe.sigma_v_seeing)
             theta_e, gamma, radius = (scene[k] for k in ("theta_e", "gamma", "light_radius"))
             scene["sigma_v"] = dispersion(
-                theta_e, gamma, radius, scene["anisotropy"], aperture.weights()
+                theta_e, gamma, radius, scene["anisotropy"], aperture.weights(), universe.anisotropy
             )
             scene["sigma_v"] *= torch.sqrt(
-                sheet * source_distance_ratio(z_lens, z_source, universe.omega_m)
+                sheet * cosmology.source_distance_ratio(z_lens, z_source)
             )
             seen["sigma_v_err"] = universe.sigma_v_err * scene["sigma_v"]
             seen["sigma_v"] = scene["sigma_v"] + seen["sigma_v_err"] * pull_dispersion
