@@ -19,7 +19,7 @@ from sbi_lens.imaging.model.light import Sight, Source
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.source import FlexibleSource, evidence_update
-from sbi_lens.runtime.columns import Columns
+from sbi_lens.runtime.columns import Columns, batch_rows
 
 _PSF_REACH = (0.8, 6.0)  # the larger of so many arcsec and core sigmas; wings beyond are smooth
 _FINEST = 0.018  # arcsec, for the source's Gaussians
@@ -73,7 +73,9 @@ class BandModel:
         """Its brightness at (1, ...) positions in the source plane."""
         source, solution = self.likelihood.light, self.solution
         assert isinstance(source, Source)
-        return torch.tensordot(solution.amplitudes[0], source.at(solution.sight, x, y)[0], 1)
+        parts = (values.reshape(1, 1, -1).split(batch_rows(x.device), 2) for values in (x, y))
+        bases = (source.at(solution.sight, *part)[0, :, 0] for part in zip(*parts, strict=True))
+        return torch.cat([solution.amplitudes[0] @ basis for basis in bases]).view(x.shape[1:])
 
     def arcs_in(self, cutout: Cutout, camera: Camera) -> Tensor:
         """The lensed source's brightness on another camera's rays."""
@@ -114,12 +116,16 @@ class BandModel:
     ) -> "BandModel":
         """In these pixels, with a new source and the errors to expect of a model close to this."""
         camera = arc_camera(foreground.cutout, spacing)
-        return self._moved(
-            foreground, camera, self._noise(foreground, camera, psf_error, loose), most
-        )
+        noise = self._noise(foreground, camera, psf_error, loose)
+        return self._moved(foreground, camera, noise, most, superseded=True)
 
     def _moved(
-        self, foreground: Foreground, camera: Camera, noise: PixelNoise, most: int
+        self,
+        foreground: Foreground,
+        camera: Camera,
+        noise: PixelNoise,
+        most: int,
+        superseded: bool = False,
     ) -> "BandModel":
         """The same lens in other pixels, perhaps another band's, with a flexible source."""
         cutout, last = foreground.subtracted, self.likelihood
@@ -138,6 +144,9 @@ class BandModel:
             most,
             last.light.strengths if isinstance(last.light, FlexibleSource) else None,
         )
+        if superseded:  # two sets of basis images at once would be a fit's peak of memory
+            vars(self).pop("solution", None)
+            last.forget()
         likelihood = ImageLikelihood(cutout, camera, noise, source, last.mass)
         return BandModel(foreground, likelihood.tuned(self.scene), self.scene)
 

@@ -104,9 +104,12 @@ class ImageLikelihood:
         """The last solution is kept, since a fit ends on the scene that is then looked at."""
         last = self._last[0].sight.scene if self._last else {}
         if last.keys() != scene.keys() or not all(torch.equal(last[k], scene[k]) for k in scene):
-            self._last.clear()
+            self.forget()
             self._last.append(self.solve_under(scene, None))
         return self._last[0]
+
+    def forget(self) -> None:
+        self._last.clear()
 
     def solve_under(self, scene: Columns, prior: AmplitudePrior | None) -> Solution:
         sight = self.sight(scene)
@@ -119,7 +122,7 @@ class ImageLikelihood:
         assert isinstance(source, FlexibleSource)
         tuned = source.tuned(solution.root[0], solution.amplitudes[0])
         other, gain = self.with_light(tuned), (tuned.strengths / source.strengths)[source.levels]
-        self._last.clear()  # its images are only rescaled, in place
+        self.forget()  # its images are only rescaled, in place
         basis, design = (
             solution.basis.mul_(gain[:, None, None]),
             solution.design.mul_(gain[:, None]),

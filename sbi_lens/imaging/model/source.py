@@ -8,6 +8,7 @@ from torch import Tensor
 from sbi_lens.imaging.model.light import Sight, Source
 from sbi_lens.physics.light.gaussians import along_axis, scattered
 from sbi_lens.physics.mass.power_law import per_row
+from sbi_lens.runtime.columns import batch_rows
 
 _SPACING = 1.8  # widths, between the Gaussians of one grid: their sum is then flat to 0.5%
 _WIDEST, _WIDEST_FOUND = 0.55, 0.12  # arcsec; wider light that no source led to is the lens's
@@ -96,9 +97,7 @@ class FlexibleSource(Source):
         theta_e, blur = sight.scene["theta_e"].item(), sight.camera.blur
         reach = 0.6 * theta_e + 0.6
         near = (torch.maximum(x.abs(), y.abs()) < reach + 0.3) & (precision > 0)
-        x, y, brightness, excess, precision = (
-            t[near] for t in (x, y, brightness, excess, precision)
-        )
+        rays = torch.stack([x, y, brightness, excess, precision])[:, near]
         widths = [finest * 2**n for n in range(8) if n < 2 or finest * 2**n < _WIDEST]
         if strengths is None or len(strengths) != len(widths):
             strengths = x.new_full((len(widths),), _FIRST_STRENGTH)
@@ -106,12 +105,10 @@ class FlexibleSource(Source):
         for level, width in enumerate(widths):
             count = round(reach / (_SPACING * width))
             nodes = _SPACING * width * torch.arange(-count, count + 1).to(x)
-            along_x, along_y = along_axis(x, nodes, width), along_axis(y, nodes, width)
-            weighted = along_y * precision
-            cover = weighted @ along_x.T + 1e-20
-            known = (weighted * brightness) @ along_x.T / cover
-            information = (weighted * along_y) @ along_x.square().T + 1e-20
-            match = (weighted * excess) @ along_x.T / information.sqrt()
+            parts = rays.split(batch_rows(x.device) // 4, 1)
+            sums = torch.stack([_overlaps(part, nodes, width) for part in parts]).sum(0)
+            cover, information = sums[:2] + 1e-20
+            known, match = sums[2] / cover, sums[3] / information.sqrt()
             centres = nodes + 1j * nodes[:, None]
             # Light with one image needs no lens to explain it, and is left to the neighbours.
             found = (match - _SIGNIFICANT).clamp(min=0) / information.sqrt()
@@ -168,6 +165,16 @@ class FlexibleSource(Source):
             change = evidence_update(self.levels, len(strengths), mean, covariance.diag())
             strengths = (strengths * change).clamp(0.03, 3)
         return replace(self, strengths=strengths)
+
+
+def _overlaps(rays: Tensor, nodes: Tensor, width: float) -> Tensor:
+    """For each Gaussian g of a square grid, the sums over rays of precision times g, g^2,
+    g times brightness, and g times excess."""
+    x, y, brightness, excess, precision = rays
+    along_x, along_y = along_axis(x, nodes, width), along_axis(y, nodes, width)
+    weighted = along_y * precision
+    pairs = (1, along_x), (along_y, along_x.square()), (brightness, along_x), (excess, along_x)
+    return torch.stack([(weighted * factor) @ across.T for factor, across in pairs])
 
 
 def evidence_update(groups: Tensor, count: int, means: Tensor, variances: Tensor) -> Tensor:
