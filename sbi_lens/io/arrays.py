@@ -45,6 +45,10 @@ def read_chain(path: Path, what: str, most_columns: int) -> Numbers:
             f"{path}, {what}, has {len(values)} rows and {values.shape[1]} columns. It needs at "
             f"least {_LEAST_SAMPLES} rows, and at most {most_columns} columns."
         )
+    if values.shape[1] == 2 and len(names) != 2 and not (values % 1).any():
+        raise InputError(
+            f"{path}, {what}, seems to have decimal commas. Write points, or name both columns."
+        )
     return Numbers(names if len(names) == values.shape[1] else [""] * values.shape[1], values)
 
 

@@ -184,10 +184,12 @@ def test_lenses_without_distances_and_blinding(tmp_path):
         (MODEL | {"kinematics": "bins.csv", "sigma_v_covariance": "bins.csv"}, "3 rows and 3"),
         (MODEL | ROUND | {"sigma_v_covariance": "covariance.txt"}, "column kinematics"),
         ({"samples": "covariance.txt"}, "at least 100 rows"),
+        ({"samples": "commas.txt"}, "decimal commas"),
         ({"samples": "absent.txt"}, "cannot be read"),
     ],
 )
 def test_mistakes_are_named(row, message, tmp_path):
     binned(tmp_path)
+    (tmp_path / "commas.txt").write_text("3000,25\n" * 200)
     with pytest.raises(InputError, match=message):
         read_distances(table(tmp_path, row), None)
