@@ -63,6 +63,9 @@ def test_planted_arcs_give_their_slopes_and_bare_galaxies_give_none(reference, t
         ("correlated-noise", ["corr2", "corr5", "corr13"]),
         ("mask-bits", ["rubin_bits"]),
         ("oversamp-card", ["oversampcard"]),
+        ("naked-cusp", ["naked2"]),
+        ("microlensed-saddle", ["micro10"]),
+        ("small-separation", ["tiny"]),
     ],
 )
 def test_cases_that_once_went_wrong(reference, tmp_path, case, names):
@@ -71,5 +74,6 @@ def test_cases_that_once_went_wrong(reference, tmp_path, case, names):
     for _, lens in sbi_lens.fit_images(table, out=tmp_path, workers=0).lenses.iterrows():
         truth = json.loads((folder / f"{lens['name']}_truth.json").read_text())
         assert lens["status"] == "ok"
+        assert not lens["quasar"] or lens["n_images"] == truth["n_images"]
         for name in ["theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", *["h0"] * lens["quasar"]]:
             assert abs(lens[name] - truth[name]) < 3 * lens[f"{name}_err"]

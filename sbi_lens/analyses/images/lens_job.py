@@ -129,7 +129,7 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
         distance = Distance.of_lens(lens, draws)
         arrays["distance.log_likelihood"] = torch.from_numpy(distance.log_likelihood).float()
     if fit.prior:
-        receipt["prior"] = fit.prior.model_dump(mode="json", include=set(USUAL))
+        receipt["prior"] = fit.prior.model_dump(mode="json", include={*USUAL, "theta_e"})
     if all(column.isfinite().all() for column in best.values()):
         receipt["lenstronomy"] = to_lenstronomy(best, lead)
         for part, gaussians in fit.gaussians.items():

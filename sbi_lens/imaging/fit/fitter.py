@@ -16,11 +16,13 @@ from sbi_lens.imaging.fit.peaks import shows_quasar, stars_in
 from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.inference.priors import LogUniform
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.random import Random
 
 _SEARCHED, _LEAST_PIXELS = 10.0, 200  # arcsec; a count
 _IMAGES_WITHIN = 2.5  # Einstein radii
+_QUASAR_RADII = LogUniform(log_uniform=(0.1, 4.0))
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,15 @@ class LensFitter:
             return fit_arcs(whole, prior, self.tolerances, self.sampling, random)
         from sbi_lens.imaging.fit.sersic import SersicFitter  # sbi takes seconds to import
 
+        # Point images can be told apart in a lens that is too small for arcs.
+        smaller = quasar and "theta_e" not in self.prior.model_fields_set
+        prior = prior.model_copy(update={"theta_e": _QUASAR_RADII} if smaller else {})
         fitter = SersicFitter(
             self.estimator(quasar), self.method, prior, self.tolerances, self.sampling
         )
-        return fitter(cutout, whole.theta_e_guess, random)
+        return replace(
+            fitter(cutout, whole.theta_e_guess, random), prior=prior if smaller else None
+        )
 
 
 def _sets_images_aside(galaxy: LensFit) -> bool:

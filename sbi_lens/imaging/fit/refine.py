@@ -16,7 +16,7 @@ from sbi_lens.imaging.fit.magnitudes import SOLVED
 from sbi_lens.imaging.fit.psf_errors import noise_around
 from sbi_lens.imaging.fit.settings import Tolerances
 from sbi_lens.imaging.fit.starts import sersic_likelihood, with_amplitudes, with_source_images
-from sbi_lens.imaging.fit.target import PixelTarget, missing_images, model_image
+from sbi_lens.imaging.fit.target import PixelTarget, missing_images, model_image, visible
 from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.least_squares import Mode
@@ -29,8 +29,9 @@ _LINEARISATIONS, _HOPELESS = 3, 3.0  # a count; chi2 per pixel
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
+_MICROLENSING = 1.0  # the scatter in ln of an image's flux
 _FAINT, _CHANCE = 8.0, 4.5  # sigma
-_RING = 1.6  # Einstein radii
+_RING, _CORE = 1.6, 0.18  # Einstein radii
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,14 @@ class Model:
         return not self.tension < _MOST_TENSION
 
     @property
+    def hidden(self) -> Tensor:
+        """Which of a quad's images are lost in the lens's core, as beside a naked cusp."""
+        cutout, scene = self.target.cutout, self.scene
+        central = (point(scene, "image") - point(scene, "center")).abs() < _CORE * scene["theta_e"]
+        optional = central.shape[1] == MAX_IMAGES > int(cutout.positions.isfinite().sum())
+        return (central & ~visible(cutout, scene))[0] & optional
+
+    @property
     def vanished(self) -> Tensor:
         """Which images have come out far fainter than the lens makes them."""
         gain = quasar_rays(self.scene).magnification[0].abs()
@@ -87,6 +96,10 @@ def best_model(
     while queue and len(tried) < _MOST_TRIES:
         start = queue.pop(0)
         model = _descend(cutout, start, prior, tolerances)
+        # A place for an image that no pixel shows would tie the slope to the noise there.
+        if model.hidden.any():
+            seen = as_columns("image", point(model.scene, "image")[:, ~model.hidden])
+            model = _descend(cutout, model.scene | seen, prior, tolerances)
         tried.append(model)
         extra = missing_images(cutout, model.scene)[0]
         extra = extra[extra.isfinite()]
@@ -102,6 +115,18 @@ def best_model(
         if fresh and 2 <= len(images) <= MAX_IMAGES and len(images) != len(own):
             queue.insert(0, model.scene | as_columns("image", images[None]))
     return min(fitting or tried, key=_badness)
+
+
+def microlensed(model: Model, tolerances: Tolerances) -> Model:
+    """The model with its images' fluxes as free as stars in the lens can make them, if it fits the
+    pixels and each image is plainly there."""
+    cutout, scene = model.target.cutout, model.scene
+    as_measured = 2.5 * quasar_rays(scene).magnification.abs().log10() + scene["image_mag"]
+    plain = visible(cutout, scene | {"quasar_mag": as_measured.amax(1)}).all()
+    if not plain or model.misfit(allowed_chi2(cutout, tolerances)):
+        return model
+    prior = model.target.coordinates.prior.model_copy(update={"flux_scatter": _MICROLENSING})
+    return _descend(cutout, scene, prior, tolerances)
 
 
 def best_arcs(

@@ -14,7 +14,7 @@ from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.network import ImageEstimator
 from sbi_lens.imaging.fit.peaks import Peaks, find_peaks, rough_centre
 from sbi_lens.imaging.fit.pictures import band_pictures, curves, source_picture
-from sbi_lens.imaging.fit.refine import Model, allowed_chi2, best_arcs, best_model
+from sbi_lens.imaging.fit.refine import Model, allowed_chi2, best_arcs, best_model, microlensed
 from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.fit.starts import (
     likeliest_draw,
@@ -64,7 +64,10 @@ class SersicFitter:
             if guess:
                 guessed = consult(self.network, cutout, point(guide.best, "center").item(), guess)
                 starts[1:1] = starting_scenes(cutout, guessed, peaks)[:1]
-            return self._by_pixels(best_model(cutout, starts, self.prior, self.tolerances), random)
+            model = best_model(cutout, starts, self.prior, self.tolerances)
+            if "flux_scatter" not in self.prior.model_fields_set and verdict.odd_fluxes(model):
+                model = microlensed(model, self.tolerances)
+            return self._by_pixels(model, random)
         start = _as_given(cutout, starts)
         images = _measured_images(cutout, peaks, point(start, "image")[0])
         return self._by_network(cutout, guide, start, *images, random)

@@ -182,16 +182,20 @@ def model_image(cutout: Cutout, scene: Columns) -> Tensor:
     return cutout.camera.render(within_limits(scene)).add_(sky)
 
 
+def visible(cutout: Cutout, scene: Columns) -> Tensor:
+    """Which of the scenes' images the lens makes bright enough that they cannot be absent."""
+    gain = quasar_rays(scene).magnification.abs()
+    flux = gain * counts(scene["quasar_mag"], cutout.zero_point)[:, None]
+    return flux > _UNSEEN * cutout.blank_noise * math.sqrt(4 * math.pi) * cutout.psf.core_sigma
+
+
 def missing_images(cutout: Cutout, scene: Columns) -> Tensor:
     """Where each lens predicts images that should be seen but that its scene lacks; else NaN."""
     if "quasar_mag" not in scene:  # an arc is in the pixels, wherever it lies
         return math.nan * point(scene, "image")
     scene = within_limits(scene)
     images, own = solve(scene)[0], point(scene, "image")
-    gain = quasar_rays(scene | as_columns("image", images)).magnification.abs()
-    flux = gain * counts(scene["quasar_mag"], cutout.zero_point)[:, None]
-    noise = cutout.blank_noise * math.sqrt(4 * math.pi) * cutout.psf.core_sigma
     nearest = (images[..., None] - own[:, None]).abs().nan_to_num(math.inf).argmin(1)
-    missing = (flux > _UNSEEN * noise).scatter(1, nearest, False)
+    missing = visible(cutout, scene | as_columns("image", images)).scatter(1, nearest, False)
     missing &= (images.isfinite().sum(1) > own.shape[1])[:, None]
     return torch.where(missing, images, math.nan)

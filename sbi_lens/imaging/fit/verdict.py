@@ -20,6 +20,7 @@ _SIMPLE = "Check the PSF, and mask what Sersic light cannot fit"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
 _NETWORK_ERROR = 0.1
 _RARE = 1e-6  # a good lens fails any one test this seldom
+_ODD = 1e-3
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
 _LEAST_EFFECTIVE_SHARE = 0.5
 _CONSTRAINTS = {
@@ -74,6 +75,11 @@ def constraint_fault(target: Target, mode: Mode) -> str | None:
     return None
 
 
+def odd_fluxes(model: Model) -> bool:
+    pulls = model.target.terms(model.mode.point[None])["fluxes"]
+    return _is_rare(float(pulls.square().sum()), pulls.numel(), _ODD)
+
+
 def delay_fault(without: Mode, with_delays: Mode) -> str | None:
     """Ratios of delays that the model cannot meet, or only by straining, raise its chi2."""
     ratios = len(with_delays.residuals) - len(without.residuals) - 1
@@ -82,8 +88,8 @@ def delay_fault(without: Mode, with_delays: Mode) -> str | None:
     return None
 
 
-def _is_rare(value: float, freedom: int) -> bool:
-    return not chi2.sf(value, freedom) > _RARE
+def _is_rare(value: float, freedom: int, chance: float = _RARE) -> bool:
+    return not chi2.sf(value, freedom) > chance
 
 
 def coverage_fault(cutout: Cutout, scene: Columns) -> str | None:
