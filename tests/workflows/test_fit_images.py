@@ -95,6 +95,17 @@ def test_delays_with_a_covariance_give_one_distance_from_any_image(lens, tmp_pat
         fit([turned | {"dt_c_err": 5.0}], tmp_path / "other")
 
 
+def test_cosmic_rays_on_the_ring_cost_a_quasar_nothing(lens, tmp_path):
+    struck, noise = lens.arrays["image"].copy(), lens.arrays["noise"]
+    for row, column in ((21, 12), (10, 23), (21, 33), (31, 22), (18, 20)):
+        struck[row, column : column + 3] += 12 * noise[row, column]
+    rows = [lens.row(tmp_path, "clean"), lens.row(tmp_path, "struck", image=struck)]
+    clean, found = fit(rows, tmp_path / "fit").lenses.itertuples()
+    assert found.status == "ok"
+    assert found.chi2 == pytest.approx(clean.chi2, abs=0.08)
+    assert found.gamma == pytest.approx(clean.gamma, abs=0.7 * clean.gamma_err)
+
+
 def test_radial_bins_stay_with_a_fitted_lens(lens, tmp_path):
     bins = {"sigma_v": [250, 235], "sigma_v_err": 8, "sigma_v_seeing": 0.2}
     bins |= {"aperture_inner_radius": [0, 0.5], "aperture_radius": [0.5, 1.2]}

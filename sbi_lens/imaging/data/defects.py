@@ -9,6 +9,7 @@ from torch.nn.functional import max_pool2d, pad
 
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.filters import robust_scatter
+from sbi_lens.imaging.data.psf import Psf
 
 _OUTLYING = 5.0  # sigma
 _SHARPER = 0.45  # of a star's light beside its peak, which nothing on the sky can fall below
@@ -55,22 +56,30 @@ def grain_of(pulls: Tensor, good: Tensor, core_sigma: float, known: Grain | None
 
 
 def bad_pixels(cutout: Cutout) -> Tensor:
-    """Cosmic rays and hot pixels, which are sharper than the PSF allows, and dead pixels."""
+    """Cosmic rays, and hot and dead pixels."""
     image = cutout.image.new_tensor(cutout.filled)
     noise = cutout.noise * grain_of(image / cutout.noise, cutout.good, 1.0).scatter
-    around, star = _quantile(image, 2, 0.5), pad(cutout.psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
+    return (hits(image, noise, cutout.psf) | _dead(image, noise, cutout.good)) & cutout.good
+
+
+def hits(image: Tensor, noise: Tensor, psf: Psf) -> Tensor:
+    """Bright pixels that are sharper than the PSF allows."""
+    around, star = _quantile(image, 2, 0.5), pad(psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
     middle, height, floor = len(star) // 2, image - around, _quantile(image, 2, _FLOOR)
     star = star - _quantile(star, 2, _FLOOR)[middle, middle]
     beside = star[middle + _UP, middle + _RIGHT].reshape(2, 2).mean(1).min() / star.max()
     least = floor + _SHARPER * float(beside) * (image - floor)
     hit = (least - _sides(image).amin(0) > noise) & (height > _OUTLYING * noise)
     hit &= height > _DEAD * around  # on bright light, a slight spike is the PSF's error
-    hit |= (max_pool2d(hit[None].float(), 3, 1, 1)[0] > 0) & (height > 3 * noise + 0.3 * around)
-    lack = _quantile(image, 1, 0.5).minimum(around) - image
-    sky = cutout.image[cutout.good].quantile(0.05)
+    beside_one = max_pool2d(hit[None].float(), 3, 1, 1)[0] > 0
+    return hit | (beside_one & (height > 3 * noise + 0.3 * around))
+
+
+def _dead(image: Tensor, noise: Tensor, good: Tensor) -> Tensor:
+    lack = _quantile(image, 1, 0.5).minimum(_quantile(image, 2, 0.5)) - image
+    sky = image[good].quantile(0.05)
     dead = lack > _OUTLYING * noise + _DEAD * (image + lack - sky)
-    dead &= image < sky + _OUTLYING * noise  # a star's dark ring is dim, but not empty
-    return (hit | dead) & cutout.good
+    return dead & (image < sky + _OUTLYING * noise)  # a star's dark ring is dim, but not empty
 
 
 def _sides(image: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
-from sbi_lens.imaging.data.defects import Grain, grain_of
+from sbi_lens.imaging.data.defects import Grain, grain_of, hits
 from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.coordinates import Coordinates
 from sbi_lens.imaging.fit.magnitudes import SOLVED
@@ -73,6 +73,13 @@ class Model:
         return not self.tension < _MOST_TENSION
 
     @property
+    def hits(self) -> Tensor:
+        """Cosmic rays on bright light, which show only once that is taken away."""
+        cutout, noise = self.target.cutout, self.target.likelihood.noise
+        left = (cutout.image - model_image(cutout, self.scene)[0]) * cutout.good
+        return hits(left - noise.explained(left), noise.sigma, cutout.psf) & cutout.good
+
+    @property
     def hidden(self) -> Tensor:
         """Which of a quad's images are lost in the lens's core, as beside a naked cusp."""
         cutout, scene = self.target.cutout, self.scene
@@ -96,6 +103,9 @@ def best_model(
     while queue and len(tried) < _MOST_TRIES:
         start = queue.pop(0)
         model = _descend(cutout, start, prior, tolerances)
+        if not cutout.exact_psf and not tried and (struck := model.hits).any():
+            cutout = cutout.keeping(cutout.good & ~struck)
+            model = _descend(cutout, model.scene, prior, tolerances)
         # A place for an image that no pixel shows would tie the slope to the noise there.
         if model.hidden.any():
             seen = as_columns("image", point(model.scene, "image")[:, ~model.hidden])
