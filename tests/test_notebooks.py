@@ -5,6 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+SLOW = ("neural-against-exact", "sonnenfeld2021")
 
 
 def outputs_of(notebook):
@@ -12,7 +13,7 @@ def outputs_of(notebook):
 
 
 def case(path):
-    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * ("neural" in path.stem))
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW))
 
 
 @pytest.mark.parametrize("path", list(map(case, NOTEBOOKS)))

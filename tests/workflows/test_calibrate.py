@@ -43,6 +43,7 @@ def test_it_serves_h0_from_images(park, tmp_path):
     assert list(result.summary["lenses"]["parameters"]) == ["theta_e", "gamma"]
 
 
+@pytest.mark.slow
 def test_a_model_beyond_the_grid_is_trained_fitted_and_calibrated(tmp_path):
     values = sbi_lens.load_config("beyond-the-grid").model_dump()
     free = {
