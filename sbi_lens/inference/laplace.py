@@ -59,20 +59,33 @@ def laplace(likelihood: LogLikelihood, prior: Prior, start: Gaussian | None = No
     mode = start.mean if start else np.zeros(size)
     spans = np.linalg.cholesky(start.covariance).T if start else 0.05 * np.eye(size)
     for iteration in range(_MAX_ITERATIONS):
-        # Differences over about one sigma see the shape that a sampler meets, not local wrinkles.
-        offsets = 0.7 * np.concatenate([np.zeros((1, size)), spans, -spans])
-        values, gradients = with_gradient(likelihood, prior, mode + offsets)
-        hessian = np.linalg.solve(1.4 * spans, gradients[size + 1 :] - gradients[1 : size + 1])
-        curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        spans = (axes / np.sqrt(np.abs(curvatures).clip(min=1.0))).T  # no wider than the prior
-        step = spans.T @ spans @ gradients[0]
+        value, gradient, spans = curvature(likelihood, prior, mode, spans)
+        step = spans.T @ spans @ gradient
         trials = mode + _STEP_SHARES * step / max(1.0, np.abs(step).max() / _MAX_STEP)
-        gains = log_posterior(likelihood, prior, trials) - values[0]
+        gains = log_posterior(likelihood, prior, trials) - value
         if gains.max() > 0:
             mode = trials[gains.argmax()]
         if gains.max() < 0.1 and iteration > 0:
             break
     return Gaussian(mode, spans.T @ spans)
+
+
+def curvature(
+    likelihood: LogLikelihood, prior: Prior, point: np.ndarray, spans: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The log posterior at a point, its gradient, and rows that each span one sigma there.
+
+    `spans` is a guess at those. Differences over about one sigma see the shape that a sampler
+    meets, and not local wrinkles.
+    """
+    size = len(point)
+    offsets = 0.7 * np.concatenate([np.zeros((1, size)), spans, -spans])
+    values, gradients = with_gradient(likelihood, prior, point + offsets)
+    gradients = np.nan_to_num(gradients, posinf=0.0, neginf=0.0)  # where the model gives nothing
+    hessian = np.linalg.solve(1.4 * spans, gradients[size + 1 :] - gradients[1 : size + 1])
+    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    widths = np.abs(curvatures).clip(1.0, 1e9) ** -0.5  # no wider than the prior
+    return values[0], gradients[0], (axes * widths).T
 
 
 def upper_tails(

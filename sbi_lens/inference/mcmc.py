@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from sbi_lens.inference.laplace import Gaussian, LogLikelihood, log_posterior
+from sbi_lens.inference.laplace import Gaussian, LogLikelihood, curvature, log_posterior
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.proposal import Proposal
@@ -21,6 +21,7 @@ MAX_R_HAT = 1.05
 _PERCENTILE_ERROR = 2.0
 _WALKERS, _AHEAD = 32, 256
 _FIRST_STEPS = 25
+_STUCK_STEPS, _MOST_STUCK = 15, 3
 _WARM_UP_SHARES = (0.2, 0.4, 0.65)  # of the chain; whichever leaves most effective draws is dropped
 
 
@@ -71,7 +72,12 @@ def sample(
     max_steps, steps = settings.max_calls // _WALKERS, _FIRST_STEPS
     with progress_bar("Sampling", settings.effective_draws) as show:
         while True:
-            state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
+            for some in np.array_split(range(steps), max(steps // _STUCK_STEPS, 1)):
+                before = state.coords.copy()
+                state = sampler.run_mcmc(state, len(some), skip_initial_state_check=True)
+                if sampler.iteration > _FIRST_STEPS and len(some) >= _STUCK_STEPS:
+                    for point in before[(before == state.coords).all(1)][:_MOST_STUCK]:
+                        proposal.patch(_around(point, likelihood, prior, start))
             chains = [
                 sampler.get_chain(discard=int(s * sampler.iteration)) for s in _WARM_UP_SHARES
             ]
@@ -95,6 +101,16 @@ def sample(
         "acceptance": float(sampler.acceptance_fraction.mean()),
     }
     return Posterior(posterior.draws, diagnostics)
+
+
+def _around(
+    point: np.ndarray, likelihood: LogLikelihood, prior: Prior, start: Gaussian
+) -> Gaussian:
+    """The posterior's shape where a walker is stuck, as in the neck of a funnel."""
+    spans = 0.3 * np.linalg.cholesky(start.covariance).T
+    for _ in range(2):
+        spans = curvature(likelihood, prior, point, spans)[2]
+    return Gaussian(point, spans.T @ spans)
 
 
 def ensemble(walkers: int, size: int, density: Callable, moves: Any) -> emcee.EnsembleSampler:

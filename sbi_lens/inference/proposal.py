@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
@@ -16,7 +17,8 @@ _REMEMBERED, _CANDIDATES = 6000, 4096
 # The proposal aims at the posterior to this power: wider, so that it runs ahead into curved tails.
 _TEMPERING = 0.9
 _FILTER_DEPTH = 6.0  # the filter passes at least exp(-this) of any region, so none is shut off
-_UNTHINNED = 0.002  # the share of the points tried that would always pass it
+_UNTHINNED = 0.002  # the least share of points that always pass it
+_PATCHES, _PATCH_SHARE = 16, 0.01  # the most that are kept, and each one's share of the proposals
 
 
 class Proposal:
@@ -32,6 +34,8 @@ class Proposal:
         self._tails = [multivariate_t(tail.mean, 1.3 * tail.covariance, df=8) for tail in tails]
         self._tried: list[tuple[np.ndarray, np.ndarray]] = []
         self._stock: np.ndarray  # points drawn in advance
+        self._patches: list[Any] = []
+        self._passing = 1.0  # about the share of candidates that pass the filter
         self._surrogate = Surrogate(start, random)
         self._set_mixture([start], np.ones(1), start)
 
@@ -50,20 +54,26 @@ class Proposal:
 
     def draw(self, n: int, generator: np.random.RandomState) -> np.ndarray:
         while len(self._stock) < n:
-            counts = generator.multinomial(_CANDIDATES, self._shares)
-            parts = zip(self._parts, counts, strict=True)
-            draws = [
-                part.rvs(count, generator).reshape(count, -1) for part, count in parts if count
-            ]
-            points = generator.permutation(np.concatenate(draws))
+            points, thinned = self._candidates(generator)
             passed = generator.exponential(size=len(points)) > -self._log_densities(points)[1]
-            self._stock = np.concatenate([self._stock, points[passed]])
+            passed[thinned:] = True
+            self._stock = np.concatenate([self._stock, generator.permutation(points[passed])])
         drawn, self._stock = np.split(self._stock, [n])
         return drawn
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """Up to a constant."""
-        return np.add(*self._log_densities(points))
+        terms = [np.add(*self._log_densities(points)), *(p.logpdf(points) for p in self._patches)]
+        return logsumexp(np.stack(terms, -1), axis=-1, b=[1, *self._patch_shares])
+
+    def patch(self, place: Gaussian) -> None:
+        """Adds a part that is never thinned, where the posterior has more than was proposed."""
+        new = multivariate_t(place.mean, place.covariance, df=8)
+        self._patches, self._stock = [*self._patches, new][-_PATCHES:], self._stock[:0]
+
+    @property
+    def _patch_shares(self) -> list[float]:
+        return [_PATCH_SHARE * self._passing] * len(self._patches)
 
     def remember(self, points: np.ndarray, log_posterior: np.ndarray) -> None:
         self._tried.append((points.copy(), log_posterior.copy()))
@@ -88,6 +98,8 @@ class Proposal:
             for mean, covariance in zip(mixture.means_, mixture.covariances_, strict=True)
         ]
         self._set_mixture(components, mixture.weights_, whole)
+        if not self._surrogate.suits(chain):
+            self._surrogate = Surrogate(whole, random)
         self._fit_filter(points, values, random)
 
     def _set_mixture(self, components: list[Gaussian], shares: np.ndarray, whole: Gaussian) -> None:
@@ -105,6 +117,22 @@ class Proposal:
         self._ceiling = np.quantile(log_weights, 1 - _UNTHINNED, method="lower")
         floors = (self._ceiling - 1.5 * _FILTER_DEPTH + log_mixture) / _TEMPERING
         self._surrogate.learn(points, values - log_prior, floors - log_prior, random)
+        candidates, thinned = self._candidates(random.numpy)
+        some = candidates[:thinned]
+        log_weights = self._log_aim(some) - self._log_densities(some)[0]
+        self._ceiling = min(self._ceiling, np.quantile(log_weights, 1 - _UNTHINNED))
+        self._passing = float(np.exp(self._log_densities(some)[1]).mean())
+
+    def _candidates(self, generator: Any) -> tuple[np.ndarray, int]:
+        """Those of the mixture, and then those of the patches; and how many the first are."""
+        shares = np.append(self._shares, self._patch_shares)
+        counts = generator.multinomial(_CANDIDATES, shares / shares.sum())
+        parts = zip([*self._parts, *self._patches], counts, strict=True)
+        points = [part.rvs(n, generator).reshape(n, -1) for part, n in parts if n]
+        return np.concatenate(points), counts[: len(self._parts)].sum()
+
+    def _log_aim(self, points: np.ndarray) -> np.ndarray:
+        return _TEMPERING * (self._surrogate(points) + _log_prior(points))
 
     def _log_densities(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log of the mixture's density, and of the chance to pass the filter."""
@@ -112,7 +140,7 @@ class Proposal:
         log_mixture = logsumexp(densities, axis=-1, b=self._shares)
         if self._ceiling is None:
             return log_mixture, np.zeros_like(log_mixture)
-        aim = _TEMPERING * (self._surrogate(points) + _log_prior(points))
+        aim = self._log_aim(points)
         return log_mixture, (aim - log_mixture - self._ceiling).clip(-_FILTER_DEPTH, 0)
 
 

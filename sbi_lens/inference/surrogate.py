@@ -18,6 +18,7 @@ _MEMBERS, _WIDTH, _BATCH, _RATE = 3, 32, 128, 0.02
 _STEPS_A_PARAMETER = 25
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
 _ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
+_WIDEST = 2.5  # times the spread that its inputs were scaled by
 _FAR = 3.0  # sigma of the prior
 _UNIT = 3.0  # of log-likelihood, for an output of 1
 
@@ -41,6 +42,11 @@ class Surrogate:
 
         self._gated = [layer(n, 2 * _WIDTH, 0.6) for n in (size, _WIDTH, _WIDTH)]
         self._quadratic, self._last = layer(size, size, 0.01), layer(_WIDTH, 1, 0.05)
+
+    def suits(self, points: np.ndarray) -> bool:
+        """Whether they are about as spread out as it was made for."""
+        inputs = self._inputs(points)
+        return bool(torch.linalg.eigvalsh(inputs.T @ inputs / len(inputs)).max() < _WIDEST**2)
 
     @torch.no_grad()
     def __call__(self, points: np.ndarray) -> np.ndarray:

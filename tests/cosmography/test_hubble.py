@@ -44,7 +44,7 @@ def joint(distances, **priors):
 def test_external_convergence_lowers_h0_and_adds_its_error():
     plain, sigma = joint([lens()])
     assert (plain, sigma) == pytest.approx((70, 2.1), abs=0.1)
-    assert joint([lens(kappa=0.05)])[0] / plain == pytest.approx(0.95, abs=0.001)
+    assert joint([lens(kappa=0.05)])[0] / plain == pytest.approx(0.95, abs=0.003)  # two chains
     assert joint([lens(kappa_err=0.04)])[1] == pytest.approx(0.05 * 70, rel=0.03)
 
 

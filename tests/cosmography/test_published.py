@@ -6,7 +6,7 @@ import peer_hierarc
 import pytest
 import torch
 from astropy.cosmology import FlatwCDM
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import gaussian_kde, multivariate_normal, norm
 
 import sbi_lens
 from sbi_lens import InputError
@@ -160,8 +160,12 @@ def test_tdcosmo2020(reference, tmp_path):
 
 def test_a_chain_of_h0licow(reference, tmp_path):
     row = {"z_lens": 0.745, "z_source": 1.789, "samples": reference / "h0licow/J1206_chain.csv"}
-    result = sbi_lens.fit_h0(table(tmp_path, row), out=tmp_path / "fit", omega_m="free")
-    assert result.parameters["h0"]["median"] == pytest.approx(68.9, abs=1.5)  # Wong et al. 2020
+    found = sbi_lens.fit_h0(table(tmp_path, row), out=tmp_path / "fit").parameters["h0"]
+    near, far = FlatwCDM(1, 0.3).comoving_distance([0.745, 1.789]).value
+    h0, chain = np.linspace(40, 110, 281), pd.read_csv(row["samples"])[["ddt", "dd"]]
+    density = gaussian_kde(chain.T, 0.15)([near * far / (far - near) / h0, near / 1.745 / h0])
+    expected = np.interp([0.16, 0.5, 0.84], (density.cumsum() - density / 2) / density.sum(), h0)
+    assert [found[key] for key in ("lower", "median", "upper")] == pytest.approx(expected, abs=0.8)
 
 
 def test_lenses_without_distances_and_blinding(tmp_path):

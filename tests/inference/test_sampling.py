@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from sbi_lens.inference.laplace import laplace, upper_tails
+from sbi_lens.inference.laplace import Gaussian, laplace, upper_tails
 from sbi_lens.inference.mcmc import sample
 from sbi_lens.inference.priors import LogUniform, Normal, Prior, Uniform, draw
 from sbi_lens.inference.sampling_settings import Sampling
@@ -78,6 +78,20 @@ def test_the_seed_decides_the_chain():
     first, again, other = (run(seed, effective_draws=100).draws["a"][:, :5] for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+def test_the_neck_of_a_funnel_is_sampled_in_few_calls():
+    names = [f"x{i}" for i in range(6)]
+    prior = Prior({"s": Normal(normal=(0, 1))} | dict.fromkeys(names, Normal(normal=(0, 30))))
+
+    def funnel(p):
+        yield sum(-0.5 * (p[name] / p["s"].exp()) ** 2 - p["s"] for name in names)
+
+    start = Gaussian(np.zeros(7), np.diag([1.0, *[30.0**-2] * 6]))
+    posterior = sample(funnel, prior, start, Sampling(max_calls=30_000), Random(0, "test"))
+    assert posterior.diagnostics["converged"]
+    found = posterior.summary["s"]
+    assert [found["lower"], found["median"], found["upper"]] == pytest.approx([-1, 0, 1], abs=0.4)
 
 
 def test_a_funnel_far_from_the_mode_gets_its_share():
