@@ -120,10 +120,8 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
         noise = 1 + distance**2 * lenses["lag_variance"]
         seen.append(_Measurement(lenses["delay"] - delay, noise, [trend, delay]))
         if "dd_precision" in columns:  # no sheet changes the distance to the lens
-            log_dd, precision = (
-                cosmology.angular_distance(redshifts[0]).log(),
-                lenses["dd_precision"],
-            )
+            log_dd = cosmology.angular_distance(redshifts[0]).log()
+            precision = lenses["dd_precision"]
             miss = log_dd - lenses["dd_intercept"] - lenses["dd_slope"] * distance.log()
             total = total - 0.5 * precision * miss**2 - (precision > 0) * log_dd
     if "mu_lambda" in hyper and "dispersion" in columns:

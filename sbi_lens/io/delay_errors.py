@@ -44,19 +44,14 @@ def fold_covariances(read: Parsed) -> list[list[list[float]] | None]:
         values.setdefault(f"{name}_err", np.full(len(read.names), np.nan))
         read.theirs.setdefault(f"{name}_err", read.theirs[COVARIANCE])
     for row, file in enumerate(values.get(COVARIANCE, [""] * len(read.names))):
-        cells = {
-            k: (values[k][row], values[f"{k}_err"][row]) for k in DELAYS if file and k in values
-        }
-        timed = [
-            k for k, (delay, error) in cells.items() if np.isfinite(delay) and (delay or error > 0)
-        ]
         if not file:
             found.append(None)
             continue
-        errors, what = (
-            np.array([cells[k][1] for k in timed]),
-            f"the covariance of {read.names[row]}",
-        )
+        cells = {k: (values[k][row], values[f"{k}_err"][row]) for k in DELAYS if k in values}
+        # A delay of 0 with no error marks the image that the others count from.
+        timed = [k for k, (dt, error) in cells.items() if np.isfinite(dt) and (dt or error > 0)]
+        errors = np.array([cells[name][1] for name in timed])
+        what = f"the covariance of {read.names[row]}"
         matrix = read_covariance(read.raw.folder / file, what, errors)
         errors, places = np.sqrt(matrix.diagonal()), [DELAYS.index(name) for name in timed]
         for name, error in zip(timed, errors, strict=True):

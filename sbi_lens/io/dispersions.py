@@ -63,24 +63,17 @@ def problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
 
 def apertures_of(read: Parsed) -> list[list[dict[str, Any]] | None]:
     """For each row with a file, that file's rows, each with its row of any `covariance`."""
-    table, folder, found = (
-        read.table.reindex(columns=["name", *FILES], fill_value=""),
-        read.raw.folder,
-        [],
-    )
-    for name, file, matrix in table.to_numpy():
+    folder, found = read.raw.folder, []
+    for name, file, matrix in read.table.reindex(columns=["name", *FILES], fill_value="").values:
         rows = _read_apertures(str(folder / file), with_errors=not matrix) if file else None
+        if len(rows or ()) > MAX_APERTURES:
+            raise InputError(f"{file} has over {MAX_APERTURES} apertures. Bin them radially.")
         if rows and matrix:
             errors = np.array([row.get("sigma_v_err", np.nan) for row in rows])
             covariance = read_covariance(folder / matrix, f"the covariance of {name}", errors)
-            for n, row in enumerate(rows):
-                row |= {
-                    "covariance": covariance[n].tolist(),
-                    "sigma_v_err": covariance[n, n] ** 0.5,
-                }
+            for n, line in enumerate(covariance.tolist()):
+                rows[n] |= {"covariance": line, "sigma_v_err": line[n] ** 0.5}
         found.append(rows)
-        if len(rows or ()) > MAX_APERTURES:
-            raise InputError(f"{file} has over {MAX_APERTURES} apertures. Bin them radially.")
     return found
 
 
