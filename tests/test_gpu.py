@@ -89,7 +89,7 @@ def test_a_users_simulator_is_learnt_and_calibrated(tmp_path):
 
 
 @pytest.mark.parametrize("stated", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("method", ["exact", "neural"])
+@pytest.mark.parametrize("method", [pytest.param("exact", marks=pytest.mark.slow), "neural"])
 def test_population_fits(quick, method, stated, tmp_path):
     store = sbi_lens.simulate(quick, 40, out=tmp_path / "mocks", purpose="survey").path
     options = {"config": quick if stated else None, "method": method, "model": "base"}
@@ -109,7 +109,7 @@ def test_a_population_of_einstein_radii(quick, survey, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["refined", "neural"])
-@pytest.mark.parametrize("config", ["mass-sheet", "galaxies"])
+@pytest.mark.parametrize("config", [pytest.param("mass-sheet", marks=pytest.mark.slow), "galaxies"])
 def test_lens_fits(config, method, tmp_path):
     store = sbi_lens.simulate(config, 3, out=tmp_path / "mocks").path
     assert_lenses_alike(store, tmp_path, config=config, method=method)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from astropy.cosmology import FlatLambdaCDM
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,12 +9,14 @@ import sbi_lens
 from sbi_lens import InputError
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.hierarchy import Hierarchy
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import fit_jointly
 from sbi_lens.cosmography.published import Published
 from sbi_lens.inference.priors import Normal, Uniform
 from sbi_lens.runtime.random import Random
 
+CHAIN_ERROR = 0.06  # four standard errors of a sigma from 4000 effective draws
 HEADER = "name,z_lens,z_source,ddt,ddt_plus,ddt_minus\n"
 
 
@@ -45,7 +48,7 @@ def test_external_convergence_lowers_h0_and_adds_its_error():
     plain, sigma = joint([lens()])
     assert (plain, sigma) == pytest.approx((70, 2.1), abs=0.1)
     assert joint([lens(kappa=0.05)])[0] / plain == pytest.approx(0.95, abs=0.003)  # two chains
-    assert joint([lens(kappa_err=0.04)])[1] == pytest.approx(0.05 * 70, rel=0.03)
+    assert joint([lens(kappa_err=0.04)])[1] == pytest.approx(0.05 * 70, rel=CHAIN_ERROR)
 
 
 @pytest.mark.parametrize("n", [2, 200, 5000])
@@ -54,7 +57,13 @@ def test_errors_shrink_with_the_root_of_the_number_of_lenses(n):
         0.5, 2, ddt(0.5, 2), 0.03 * ddt(0.5, 2), 0.03 * ddt(0.5, 2)
     )
     median, sigma = joint([distance] * n)
-    assert sigma == pytest.approx(2.1 / np.sqrt(n), rel=0.02)
+    assert sigma == pytest.approx(2.1 / np.sqrt(n), rel=CHAIN_ERROR)
+    row = {"z_lens": 0.5, "z_source": 2.0}
+    one = Hierarchy.of([Evidence(row, distance, published=Published(distance))], "constant")
+    h0 = 70 + 2.1 / np.sqrt(n) * torch.linspace(-3, 3, 61)
+    values = n * sum(one({"h0": h0, "omega_m": 0 * h0 + 0.3, "w": 0 * h0 - 1}))
+    curvature = np.polyfit(70 / h0.double() - 1, values, 2)[0]
+    assert (-2 * curvature) ** -0.5 == pytest.approx(0.03 / np.sqrt(n), rel=0.02)
     assert median == pytest.approx(70, abs=0.1 * sigma)
 
 

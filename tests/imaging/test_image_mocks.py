@@ -18,6 +18,7 @@ def changed(config, **sections):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_1000_mocks_are_those_of_lenstronomy(park, park_mocks):
     pytest.importorskip("lenstronomy")
     from lenstronomy_peer import worst_differences

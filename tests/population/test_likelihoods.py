@@ -61,6 +61,7 @@ def test_each_lens_matches_the_reference(reference, paper, point):
     assert errors.max() < 0.02
 
 
+@pytest.mark.slow
 def test_it_matches_the_spline_method(quick, survey):
     baseline = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/spline_baseline.py"))
     halos = [baseline["halo_splines"](slope) for slope in baseline["SLOPES"]]

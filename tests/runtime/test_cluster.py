@@ -50,6 +50,7 @@ def test_workers_write_what_a_serial_run_does_from_a_script_with_no_main_guard(t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["s", "script.py"]
 
 
+@pytest.mark.slow
 def test_killing_workers_and_the_driver_changes_no_bit(tmp_path, paper):
     """benchmarks/kills.py does it twenty times."""
     killed = disturbed_run("sonnenfeld2021", 1_000_001, tmp_path / "s", 3, random.Random(1))
@@ -159,6 +160,7 @@ def test_slurm_replaces_jobs_that_expire_while_simulating(jobs, tmp_path):
 
 
 @slurm
+@pytest.mark.slow
 def test_slurm_simulates_and_fits_images_as_one_process_does(jobs, tmp_path, park):
     store = sbi_lens.simulate(park, 16, out=tmp_path / "s", cluster=jobs)
     assert_same(store, park.simulator("survey"))

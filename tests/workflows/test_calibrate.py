@@ -11,6 +11,7 @@ def two_free(**changes):
     return Config(prior=TRUTH | free, model={"min_magnification": 1}, **changes)
 
 
+@pytest.mark.slow
 def test_it_passes_a_right_fit_and_adds_surveys_on_a_second_call(tmp_path):
     options = {"out": tmp_path, "n_lenses": 40, "method": "neural", "workers": 0}
     sbi_lens.calibrate(two_free(), surveys=5, **options)

@@ -186,7 +186,7 @@ def test_each_bad_lens_gets_a_status_and_stops_no_other(lens, park, tmp_path):
         status[: len(start)] for start, status in zip(rows, lenses["status"], strict=True)
     ] == list(rows)
     assert result.parameters["h0"]["median"] == pytest.approx(
-        lenses["h0"].dropna().item(), abs=0.05
+        lenses["h0"].dropna().item(), abs=0.08 * result.posterior.sigma("h0")
     )
     assert "7 of 8 lenses are not ok" in result.warnings[0]
 

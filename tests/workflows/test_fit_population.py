@@ -134,7 +134,9 @@ def test_options_that_cannot_work_are_refused_at_once(table, tmp_path, options, 
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("lensing", ["positions", "half-separation"])
+@pytest.mark.parametrize(
+    "lensing", [pytest.param("positions", marks=pytest.mark.slow), "half-separation"]
+)
 def test_the_built_in_network_agrees_with_the_exact_fit(table, quick, tmp_path, lensing):
     lenses = table(300)
     lenses.loc[::4, "radial_mag_ratio"] = np.nan
@@ -185,6 +187,7 @@ def test_mocks_that_are_no_lenses_are_counted_and_named(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_network_survives_the_far_corners_of_the_default_prior(table, tmp_path):
     config = Config(sampling={"effective_draws": 100})
     assert fit_population(table(6), out=tmp_path, method="neural", config=config).summary[

@@ -14,6 +14,7 @@ SLIT = {"sigma_v": 250, "sigma_v_err": 15, "sigma_v_seeing": 0.8}
 SLIT |= {"aperture_width": 1.0, "aperture_length": 2.0}
 
 
+@pytest.mark.slow
 def test_galaxy_galaxy_lenses_are_calibrated(tmp_path):
     store = sbi_lens.simulate("galaxies", 30, out=tmp_path / "mocks", seed=30)
     result = sbi_lens.fit_images(store.path, out=tmp_path / "fit", workers=0)

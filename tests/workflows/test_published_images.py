@@ -34,6 +34,7 @@ def test_25_lenses_give_h0_near_the_information_limit(park, tmp_path):
     assert abs(result.parameters["h0"]["median"] - 70) < 3 * result.posterior.sigma("h0") < 2.1
 
 
+@pytest.mark.slow
 def test_the_network_alone_is_calibrated(park, tmp_path):
     store = sbi_lens.simulate(park, 60, out=tmp_path / "mocks", seed=60)
     result = sbi_lens.fit_images(

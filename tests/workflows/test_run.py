@@ -13,6 +13,7 @@ def small(config, **changes):
     return Config(**values)
 
 
+@pytest.mark.slow
 def test_a_run_trains_fits_reports_and_resumes(quick, tmp_path):
     config = small(quick, training=quick.training.model_dump() | {"n_lenses": 200_000})
     (tmp_path / "notes.txt").write_text("mine")
