@@ -121,7 +121,7 @@ class Proposal:
         some = candidates[:thinned]
         log_weights = self._log_aim(some) - self._log_densities(some)[0]
         self._ceiling = min(self._ceiling, np.quantile(log_weights, 1 - _UNTHINNED))
-        self._passing = float(np.exp(self._log_densities(some)[1]).mean())
+        self._passing = float(np.exp(_log_chances(log_weights, self._ceiling)).mean())
 
     def _candidates(self, generator: Any) -> tuple[np.ndarray, int]:
         """Those of the mixture, and then those of the patches; and how many the first are."""
@@ -140,8 +140,11 @@ class Proposal:
         log_mixture = logsumexp(densities, axis=-1, b=self._shares)
         if self._ceiling is None:
             return log_mixture, np.zeros_like(log_mixture)
-        aim = self._log_aim(points)
-        return log_mixture, (aim - log_mixture - self._ceiling).clip(-_FILTER_DEPTH, 0)
+        return log_mixture, _log_chances(self._log_aim(points) - log_mixture, self._ceiling)
+
+
+def _log_chances(log_weights: np.ndarray, ceiling: float) -> np.ndarray:
+    return (log_weights - ceiling).clip(-_FILTER_DEPTH, 0)
 
 
 def _log_prior(points: np.ndarray) -> np.ndarray:

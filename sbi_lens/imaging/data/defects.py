@@ -59,12 +59,18 @@ def bad_pixels(cutout: Cutout) -> Tensor:
     """Cosmic rays, and hot and dead pixels."""
     image = cutout.image.new_tensor(cutout.filled)
     noise = cutout.noise * grain_of(image / cutout.noise, cutout.good, 1.0).scatter
-    return (hits(image, noise, cutout.psf) | _dead(image, noise, cutout.good)) & cutout.good
+    around = _quantile(image, 2, 0.5)
+    struck = _hits(image, around, noise, cutout.psf)
+    return (struck | _dead(image, around, noise, cutout.good)) & cutout.good
 
 
 def hits(image: Tensor, noise: Tensor, psf: Psf) -> Tensor:
     """Bright pixels that are sharper than the PSF allows."""
-    around, star = _quantile(image, 2, 0.5), pad(psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
+    return _hits(image, _quantile(image, 2, 0.5), noise, psf)
+
+
+def _hits(image: Tensor, around: Tensor, noise: Tensor, psf: Psf) -> Tensor:
+    star = pad(psf.rebinned(1, 1).kernel, (1, 1, 1, 1))
     middle, height, floor = len(star) // 2, image - around, _quantile(image, 2, _FLOOR)
     star = star - _quantile(star, 2, _FLOOR)[middle, middle]
     beside = star[middle + _UP, middle + _RIGHT].reshape(2, 2).mean(1).min() / star.max()
@@ -75,8 +81,8 @@ def hits(image: Tensor, noise: Tensor, psf: Psf) -> Tensor:
     return hit | (beside_one & (height > 3 * noise + 0.3 * around))
 
 
-def _dead(image: Tensor, noise: Tensor, good: Tensor) -> Tensor:
-    lack = _quantile(image, 1, 0.5).minimum(_quantile(image, 2, 0.5)) - image
+def _dead(image: Tensor, around: Tensor, noise: Tensor, good: Tensor) -> Tensor:
+    lack = _quantile(image, 1, 0.5).minimum(around) - image
     sky = image[good].quantile(0.05)
     dead = lack > _OUTLYING * noise + _DEAD * (image + lack - sky)
     return dead & (image < sky + _OUTLYING * noise)  # a star's dark ring is dim, but not empty

@@ -15,7 +15,7 @@ from sbi_lens.imaging.fit.coordinates import Coordinates
 from sbi_lens.imaging.fit.magnitudes import SOLVED
 from sbi_lens.imaging.fit.psf_errors import noise_around
 from sbi_lens.imaging.fit.settings import Tolerances
-from sbi_lens.imaging.fit.starts import sersic_likelihood, with_amplitudes, with_source_images
+from sbi_lens.imaging.fit.starts import CORE, sersic_likelihood, with_amplitudes, with_source_images
 from sbi_lens.imaging.fit.target import PixelTarget, missing_images, model_image, visible
 from sbi_lens.imaging.model.scene import as_columns, point, quasar_rays
 from sbi_lens.imaging.model.scene_prior import ScenePrior
@@ -31,7 +31,7 @@ _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
 _MICROLENSING = 1.0  # the scatter in ln of an image's flux
 _FAINT, _CHANCE = 8.0, 4.5  # sigma
-_RING, _CORE = 1.6, 0.18  # Einstein radii
+_RING = 1.6  # Einstein radii
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,22 @@ class Model:
     def hidden(self) -> Tensor:
         """Which of a quad's images are lost in the lens's core, as beside a naked cusp."""
         cutout, scene = self.target.cutout, self.scene
-        central = (point(scene, "image") - point(scene, "center")).abs() < _CORE * scene["theta_e"]
+        central = (point(scene, "image") - point(scene, "center")).abs() < CORE * scene["theta_e"]
         optional = central.shape[1] == MAX_IMAGES > int(cutout.positions.isfinite().sum())
         return (central & ~visible(cutout, scene))[0] & optional
 
     @property
+    def unlensed(self) -> Tensor:
+        """The quasar's magnitude, as each image's flux and magnification give it."""
+        return (
+            self.scene["image_mag"][0]
+            + 2.5 * quasar_rays(self.scene).magnification[0].abs().log10()
+        )
+
+    @property
     def vanished(self) -> Tensor:
         """Which images have come out far fainter than the lens makes them."""
-        gain = quasar_rays(self.scene).magnification[0].abs()
-        unlensed = self.scene["image_mag"][0] + 2.5 * gain.log10()
+        unlensed = self.unlensed
         return unlensed > unlensed.min() + _VANISHED
 
 
@@ -131,8 +138,7 @@ def microlensed(model: Model, tolerances: Tolerances) -> Model:
     """The model with its images' fluxes as free as stars in the lens can make them, if it fits the
     pixels and each image is plainly there."""
     cutout, scene = model.target.cutout, model.scene
-    as_measured = 2.5 * quasar_rays(scene).magnification.abs().log10() + scene["image_mag"]
-    plain = visible(cutout, scene | {"quasar_mag": as_measured.amax(1)}).all()
+    plain = visible(cutout, scene | {"quasar_mag": model.unlensed.max()[None]}).all()
     if not plain or model.misfit(allowed_chi2(cutout, tolerances)):
         return model
     prior = model.target.coordinates.prior.model_copy(update={"flux_scatter": _MICROLENSING})

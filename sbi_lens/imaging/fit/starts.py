@@ -17,6 +17,7 @@ from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.runtime.columns import Columns, concatenate, take
 from sbi_lens.runtime.random import Random
 
+CORE = 0.18  # Einstein radii, within which a peak cannot be told from the lens's own
 _MOST_PEAKS, _STEPS, _DRAWS = 6, 6, 64
 _GUIDE_WIDENING = 1.5
 _UNEXPLAINED = 60.0  # chi2 for a peak or an image as strong as the strongest, without the other
@@ -33,7 +34,7 @@ def starting_scenes(cutout: Cutout, guide: Guide, peaks: Peaks) -> list[Columns]
     """
     width = cutout.psf.core_sigma * cutout.pixel_scale
     best = guide.best
-    peaks = peaks.away_from(point(best, "center").item(), 0.18 * best["theta_e"].item())
+    peaks = peaks.away_from(point(best, "center").item(), CORE * best["theta_e"].item())
     given = cutout.positions[cutout.positions.isfinite()]
     points = torch.cat([given, peaks.positions[:_MOST_PEAKS]])
     found = range(len(given), len(points))
