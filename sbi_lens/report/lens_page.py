@@ -55,7 +55,7 @@ def _joint_section(result: LensResult) -> Section:
         [name, interval_cell(values), MEANINGS[name]] for name, values in result.parameters.items()
     ]
     header = ["Parameter", "Posterior", "Meaning"]
-    section.parts.append(Table("Medians and 68% intervals, in flat LCDM.", header, rows))
+    section.parts.append(Table("Medians and 68% intervals, in a flat universe.", header, rows))
     end = "_offset" * bool(result.summary.get("blinded"))
     power_law = next((k + end for k in ("h0_power_law", "h0") if k + end in draws), None)
     if power_law:
