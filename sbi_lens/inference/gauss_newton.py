@@ -24,9 +24,12 @@ class Quadratic(NamedTuple):
     def plus(self, other: "Quadratic") -> "Quadratic":
         return Quadratic(*map(torch.add, self, other))
 
+    def minus(self, other: "Quadratic") -> "Quadratic":
+        return Quadratic(*map(torch.sub, self, other))
+
 
 def descend(
-    expand: Callable[[Tensor], Quadratic],
+    expand: Callable[[Tensor, Tensor], Quadratic],
     points: Tensor,
     scales: Tensor,
     confine: Callable[[Tensor], Tensor],
@@ -36,11 +39,13 @@ def descend(
 ) -> tuple[Tensor, Quadratic]:
     """Each row's best point after at most `calls` of `expand`, and the quadratic there.
 
+    That is given some points, and the numbers of their rows.
     Steps keep within a trust region, in units of `scales`. A row stops once its next step is
     expected to gain less than `tolerance`, which is wider for a fit above a good one's cost.
     """
     points = confine(points).clone()
-    best, reach = expand(points), torch.ones_like(points[:, 0])
+    best = expand(points, torch.arange(len(points), device=points.device))
+    reach = torch.ones_like(points[:, 0])
     best.cost.nan_to_num_(torch.inf)
     for _ in range(calls - 1):
         step, expected = _trusted_step(best, points, scales, confine, reach)
@@ -49,7 +54,7 @@ def descend(
         rows = (expected > worthwhile.clamp(min=tolerance)).nonzero()[:, 0]
         if not len(rows):
             break
-        tried = expand(points[rows] + step[rows])
+        tried = expand(points[rows] + step[rows], rows)
         share = ((best.cost[rows] - tried.cost) / expected[rows]).nan_to_num(-1.0)
         length = (step[rows] / scales).norm(dim=1)
         reach[rows] = torch.where(share > 0.25, reach[rows].maximum(2 * length), 0.35 * length)

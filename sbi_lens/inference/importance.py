@@ -42,6 +42,11 @@ class Draws:
     calls: int  # of the residuals
     method: str
 
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        efficiency = self.effective / self.calls
+        return {"efficiency": efficiency, "ess": self.effective, "mcmc": self.method == "mcmc"}
+
 
 def sample_near(
     density: Density, mode: Mode, effective: int, n: int, max_calls: int, random: Random

@@ -50,7 +50,7 @@ def minimise(
     """
     first, best = torch.diag(0.01 * scales) if axes is None else axes, list[Mode]()
 
-    def expand(points: Tensor) -> Quadratic:
+    def expand(points: Tensor, _: Tensor) -> Quadratic:
         mode, quadratic = _linearise(function, points[0], best[0].axes if best else first, scales)
         best[:] = [min([*best, mode], key=lambda found: found.chi2)]
         return quadratic

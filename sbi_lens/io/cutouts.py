@@ -31,6 +31,7 @@ from sbi_lens.io.fits_files import (
 from sbi_lens.io.frames import Frame
 from sbi_lens.io.image_catalogue import SOURCES
 from sbi_lens.io.masks import kept_by
+from sbi_lens.io.perturbers import placed
 from sbi_lens.runtime.columns import Columns, take, to_device
 from sbi_lens.runtime.store import Store
 
@@ -59,9 +60,7 @@ def _registered(band: Cutout, first: Cutout) -> Cutout:
     """To arcsec east and north of the first band's middle."""
     origin, shift = band.origin, 0j
     if origin.middle and first.origin.middle:
-        (ra, dec), (first_ra, first_dec) = origin.middle, first.origin.middle
-        east = ((ra - first_ra + 180) % 360 - 180) * math.cos(math.radians(dec))
-        shift = 3600 * complex(east, dec - first_dec)
+        shift = first.origin.offset_of(*origin.middle)
         if abs(shift) > band.pixel_scale * max(band.image.shape):
             raise InputError(
                 f"by their WCS, its bands {first.origin.band} and {origin.band} lie "
@@ -102,10 +101,16 @@ def open_band(row: Row, device: torch.device) -> Cutout:
     to_sky = scale * np.eye(2) if frame.to_sky is None else frame.to_sky
     label = band or str(frame.header.get("FILTER", ""))
     rows, columns = frame.pixels.shape
+    origin = Origin(to_sky.tolist(), (rows, columns), frame.middle, label, kind, others, gain)
+    star = star_in(_required(row, "psf", band))
+    far = [
+        (placed(p, origin, scale), p["theta_e"], p["theta_e_err"])
+        for p in row.get("perturbers", ())
+    ]
     return Cutout(
         torch.tensor(np.where(good, gain * frame.pixels, 0), dtype=torch.float32, device=device),
         torch.tensor(np.where(good, gain * sigma, np.inf), dtype=torch.float32, device=device),
-        _psf(star_in(_required(row, "psf", band)), frame, scale, row["psf_supersampling"]),
+        _psf(star, _psf_errors(row, star, band), frame, scale, row["psf_supersampling"]),
         scale,
         zero_point + 2.5 * math.log10(gain),
         torch.complex(numbers("x_{}"), numbers("y_{}")),
@@ -114,7 +119,8 @@ def open_band(row: Row, device: torch.device) -> Cutout:
         delays_from=int(row["delays_from"]),
         delay_correlation=row.get("delay_correlation"),
         quasar=SOURCES[row["source_type"]],
-        origin=Origin(to_sky.tolist(), (rows, columns), frame.middle, label, kind, others, gain),
+        perturbers=tuple(far),
+        origin=origin,
     )
 
 
@@ -208,7 +214,23 @@ def _sampling(star: Frame, scale: float) -> float:
     return by_scale if abs(by_scale - 1) > _SAME_SCALE else star.number("OVERSAMP") or by_scale
 
 
-def _psf(star: Frame, image: Frame, scale: float, supersampling: float) -> Psf:
+def _psf_errors(row: Row, star: Frame, band: str) -> np.ndarray | None:
+    if not row["psf_noise"]:
+        return None
+    path = Path(row["psf_noise"])
+    errors = _like(star, in_band(playing(planes_of(path), "noise", True), band, path, "noise"))
+    kind = noise_maps.kind_of(errors, star)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        sigma = errors.pixels ** {"sigma": 1, "variance": 0.5, "weight": -0.5}[kind]
+    sigma = np.nan_to_num(sigma, posinf=0.0)
+    if (errors.pixels < 0).any() or sigma.flat[star.pixels.argmax()] > star.pixels.max():
+        raise InputError(f"{path} must hold each pixel's 1-sigma error, in the unit of the PSF.")
+    return sigma if sigma.any() else None
+
+
+def _psf(
+    star: Frame, errors: np.ndarray | None, image: Frame, scale: float, supersampling: float
+) -> Psf:
     """On a grid that divides the image's pixels evenly, and lies along them."""
     if math.isnan(supersampling):
         supersampling = _sampling(star, scale)
@@ -225,6 +247,8 @@ def _psf(star: Frame, image: Frame, scale: float, supersampling: float) -> Psf:
     if abs(step * turn - np.eye(2)).max() > _SAME_SCALE:
         shape = np.round(abs(turn.T) @ pixels.shape / step).astype(int)
         offset = (np.array(pixels.shape) - 1) / 2 - step * turn @ (shape - 1) / 2
-        pixels = affine_transform(pixels, step * turn, offset, tuple(shape), mode="grid-constant")
-    psf = Psf.from_pixels(pixels, whole)
+        grid = step * turn, offset, tuple(shape)
+        pixels = affine_transform(pixels, *grid, mode="grid-constant")
+        errors = None if errors is None else affine_transform(errors, *grid, order=1)
+    psf = Psf.from_pixels(pixels, whole, errors)
     return psf.rebinned(1, min(whole, 1 if psf.core_sigma > _WELL_SAMPLED else 2))

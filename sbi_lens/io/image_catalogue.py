@@ -12,7 +12,7 @@ import pandas as pd
 from sbi_lens.errors import some_of
 from sbi_lens.imaging.data.cutout import LABELS
 from sbi_lens.imaging.mocks.instrument import MAX_SUPERSAMPLING, PIXEL_SCALES
-from sbi_lens.io import dispersions
+from sbi_lens.io import dispersions, perturbers
 from sbi_lens.io.delay_errors import COVARIANCE, DELAYS, fold_covariances, fold_limits
 from sbi_lens.io.schema import (
     MAX_LENSES,
@@ -28,7 +28,7 @@ from sbi_lens.io.schema import (
 from sbi_lens.io.tables import TableLike, check_rows
 from sbi_lens.io.units import MAGNITUDE
 
-FILES = ("image", "noise", "psf", "mask")
+FILES = ("image", "noise", "psf", "mask", "psf_noise")
 SOURCES = {"quasar": True, "galaxy": False, "": None}
 _CHOICES = {
     "source_type": ("quasar", "galaxy"),
@@ -57,6 +57,7 @@ _UNITS |= dict.fromkeys((*DELAYS, *_DELAY_ERRORS), "d") | {"zero_point": MAGNITU
 _SHARED = [*REDSHIFTS, *dispersions.LIMITS, *dispersions.FILES, "kappa_ext", "kappa_ext_err"]
 _SHARED += ["theta_e_guess", "source_type"]
 _REFERENCE = "delays_from"  # the number of an image's label, where a table has any but A
+_CONTENTS = ("apertures", "delay_correlation", "perturbers")  # of the files that a row names
 _DEFAULTS = {"kappa_ext": 0.0, "kappa_ext_err": 0.025, _REFERENCE: 0}
 
 
@@ -76,7 +77,7 @@ def _needed(found: Collection[str]) -> dict[str, str]:
 
 SCHEMA = Schema(
     _LIMITS,
-    (*FILES, "band", *_CHOICES, COVARIANCE, *dispersions.FILES),
+    (*FILES, "band", *_CHOICES, COVARIANCE, *dispersions.FILES, perturbers.COLUMN),
     _needed,
     serves=dispersions.SERVES,
     minor=(*REDSHIFTS, "theta_e_guess"),
@@ -95,8 +96,7 @@ class ImageCatalogue:
     true_h0: float | None = None
     lens_of: np.ndarray | None = None  # for each row, its lens's number; None: its own
     carried: pd.DataFrame | None = None  # the table's other columns, with a row for each lens
-    # For each row, what the files in its cells hold: `apertures` and `delay_correlation`.
-    contents: list[dict[str, Any]] | None = None
+    contents: list[dict[str, Any]] | None = None  # for each row, its _CONTENTS
 
     def lenses(self) -> list[dict]:
         """With every column and its default. Each has its rows, with full paths, as `bands`."""
@@ -142,8 +142,9 @@ def read_image_catalogue(
             f"some were not used for {some_of(table['name'][loose].tolist())}."
         )
     carried = read.others.groupby(lens_of).first()
-    each = zip(dispersions.apertures_of(read), correlations, strict=True)
-    contents = [{"apertures": rows, "delay_correlation": matrix} for rows, matrix in each]
+    far = perturbers.perturbers_in(read, lens_of)
+    each = zip(dispersions.apertures_of(read), correlations, far, strict=True)
+    contents = [dict(zip(_CONTENTS, cells, strict=True)) for cells in each]
     return ImageCatalogue(
         read.raw.origin,
         table,

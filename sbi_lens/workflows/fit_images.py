@@ -84,6 +84,11 @@ def fit_images(
         "settings": record,
     }
     rows, cells = catalogue.lenses(), catalogue.table.notna().any()
+    if not flexible and any(band["perturbers"] for lens in rows for band in lens["bands"]):
+        raise InputError(
+            "Perturbers need flexible light. Use the default method, with no estimator of your "
+            "own and no prior on Sersic light; or remove column perturber_table."
+        )
     timed = catalogue.store or cells.filter(regex="^dt_").any()
     check_sheet(
         settings.model, any(lens["apertures"] or lens["sigma_v"] > 0 for lens in rows), bool(timed)
@@ -139,7 +144,7 @@ def _check_readable(receipts: list[Receipt], catalogue: ImageCatalogue) -> None:
 def _unused_bands(receipts: list[Receipt]) -> list[str]:
     unused = [f"{r['name']} ({band})" for r in receipts for band in r.get("unused_bands", ())]
     warning = (
-        f"These bands were not used: {some_of(unused)}. A band needs 200 usable pixels, and a "
-        "quasar or Sersic light is fitted in one band alone."
+        f"These bands were not used: {some_of(unused)}. A band needs 200 usable pixels, and "
+        "Sersic light is fitted in one band alone."
     )
     return [warning] * bool(unused)

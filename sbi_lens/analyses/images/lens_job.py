@@ -37,7 +37,7 @@ from sbi_lens.runtime.devices import torch_threads
 from sbi_lens.runtime.random import Random
 
 UNREADABLE = "unreadable"
-_MODEL = 2  # raised when a change to the fit makes earlier lenses unlike new ones
+_MODEL = 3  # raised when a change to the fit makes earlier lenses unlike new ones
 _PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *dispersions.LIMITS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _RENAMED = {"r_eff": "light_radius", "magnitude": "light_mag"}

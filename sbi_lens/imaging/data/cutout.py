@@ -42,6 +42,7 @@ class Cutout:
     registration: Registration = Registration()
     delays_from: int = 0
     delay_correlation: list[list[float]] | None = None  # of the errors; None: they are independent
+    perturbers: tuple[tuple[complex, float, float], ...] = ()  # places, Einstein radii, errors
 
     @cached_property
     def camera(self) -> Camera:
@@ -90,6 +91,13 @@ class Cutout:
         """The position of every pixel."""
         y, x = (torch.arange(n, device=self.image.device) - (n - 1) / 2 for n in self.image.shape)
         return self.centre + self.pixel_scale * (x + 1j * y[:, None])
+
+    def psf_variance(self, positions: Tensor, fluxes: Tensor) -> Tensor | float:
+        """What the errors stated for the PSF add to the pixels, around stars of these fluxes."""
+        if (errors := self.psf.errors) is None:
+            return 0.0
+        stars = replace(self, psf=replace(self.psf, kernel=errors)).camera.stars(positions[None])[0]
+        return (float(errors.sum()) * fluxes[:, None, None] * stars).square().sum(0)
 
     def place_of(self, position: complex) -> tuple[float, float]:
         """The row and column."""

@@ -15,6 +15,7 @@ _OUTLYING = 5.0  # sigma
 _SHARPER = 0.45  # of a star's light beside its peak, which nothing on the sky can fall below
 _FLOOR = 0.25  # the quantile of the pixels around one that is taken for the light beneath it
 _DEAD = 0.5  # of the light around it, which a pixel must lack
+_LEVEL, _LINEAR = 0.03, 0.85  # of a saturated level: its spread, and where a detector nears it
 _UP, _RIGHT = torch.tensor([[0, 0, 1, -1], [1, -1, 0, 0]])
 _FEWEST_PAIRS, _LONGEST_LAG = 400, 4
 
@@ -62,6 +63,15 @@ def bad_pixels(cutout: Cutout) -> Tensor:
     around = _quantile(image, 2, 0.5)
     struck = _hits(image, around, noise, cutout.psf)
     return (struck | _dead(image, around, noise, cutout.good)) & cutout.good
+
+
+def saturated(cutout: Cutout) -> Tensor:
+    """The brightest pixels, if more of them share one level than stars could give."""
+    level = cutout.image.max()
+    flat, star = cutout.image > (1 - _LEVEL) * level, cutout.psf.rebinned(1, 1).kernel
+    usual = int((star > (1 - _LEVEL) * star.max()).sum())
+    clipped = int(flat.sum()) > 2 * usual + 2 or int((cutout.image == level).sum()) > 1
+    return (cutout.image > _LINEAR * level) & clipped
 
 
 def hits(image: Tensor, noise: Tensor, psf: Psf) -> Tensor:

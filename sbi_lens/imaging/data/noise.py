@@ -51,6 +51,12 @@ class PixelNoise:
             return torch.zeros_like(differences)
         return torch.tensordot(self.amplitudes(differences)[0], self.patterns, 1)
 
+    @property
+    def leverage(self) -> Tensor:
+        """The share of each pixel's own noise that the patterns take up."""
+        kept = 1 - self._removed.square().sum(1, keepdim=True)  # of each, (1 + S^2)^(-1/2)
+        return self.spread((self._removed.square() * (1 + kept)).sum(0))
+
     @cached_property
     def _weights(self) -> Tensor:
         return 1 / self.sigma.flatten()[self.used]

@@ -1,6 +1,7 @@
 """Point spread functions: a user's pixels, or one computed for a telescope like HST."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,18 +31,27 @@ class Psf:
     kernel: Tensor
     supersampling: int = 1  # samples along one side of an image pixel
     offset: tuple[float, float] = (0.0, 0.0)  # of the centre in x and y, in samples
+    errors: Tensor | None = None  # of each sample, where they are known
 
     @classmethod
-    def from_pixels(cls, pixels: np.ndarray, supersampling: int = 1) -> "Psf":
+    def from_pixels(
+        cls, pixels: np.ndarray, supersampling: int = 1, errors: np.ndarray | None = None
+    ) -> "Psf":
         """From an array of any shape and sum, wherever in it the star lies."""
-        pixels = np.asarray(pixels, float) / np.sum(pixels, dtype=float)
+        total = np.sum(pixels, dtype=float)
+        pixels = np.asarray(pixels, float) / total
         centre = _core_centroid(pixels)
         middle = np.floor(centre + 0.5).astype(int)
         after = np.array(pixels.shape) - 1 - middle
         half = max(*middle, *after)
-        kernel = np.pad(pixels, np.column_stack([half - middle, half - after]))
         y, x = (centre - middle).tolist()
-        return cls(torch.from_numpy(kernel).float(), supersampling, (x, y))
+
+        def centred(values: np.ndarray) -> Tensor:
+            margins = np.column_stack([half - middle, half - after])
+            return torch.from_numpy(np.pad(values, margins)).float()
+
+        stated = None if errors is None else centred(errors / total)
+        return cls(centred(pixels), supersampling, (x, y), stated)
 
     @property
     def core_sigma(self) -> float:
@@ -96,14 +106,17 @@ class Psf:
             np.diff(running(np.clip(edges + offset, -size / 2, size / 2)), axis=0)
             for offset in self.offset
         )
-        return Psf(
-            torch.from_numpy(along_y @ self.kernel.numpy() @ along_x.T).float(), supersampling
-        )
+        moved = self._with(lambda old: torch.from_numpy(along_y @ old.numpy() @ along_x.T).float())
+        return replace(moved, supersampling=supersampling, offset=(0.0, 0.0))
 
     def within(self, reach: float) -> "Psf":
         """Without what lies over this many pixels out, and so with a sum below 1."""
         cut = max(len(self.kernel) // 2 - math.ceil(reach * self.supersampling), 0)
-        return replace(self, kernel=self.kernel[cut : -cut or None, cut : -cut or None])
+        return self._with(lambda old: old[cut : -cut or None, cut : -cut or None])
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> "Psf":
+        errors = None if self.errors is None else change(self.errors)
+        return replace(self, kernel=change(self.kernel), errors=errors)
 
     def blurred(self, fwhm: float) -> "Psf":
         """With a Gaussian of this width in image pixels."""

@@ -1,5 +1,6 @@
 """Where a band lies in the frame that a lens's bands share."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -63,3 +64,9 @@ class Origin:
     def mirrored(self) -> bool:
         (xx, xy), (yx, yy) = self.to_sky
         return xx * yy < xy * yx
+
+    def offset_of(self, ra: float, dec: float) -> complex:
+        """In arcsec east and north of the middle."""
+        assert self.middle
+        east = ((ra - self.middle[0] + 180) % 360 - 180) * math.cos(math.radians(dec))
+        return 3600 * complex(east, dec - self.middle[1])

@@ -18,9 +18,9 @@ from sbi_lens.imaging.fit.pictures import band_pictures, curves, source_picture
 from sbi_lens.imaging.fit.runoff import Finalist
 from sbi_lens.imaging.fit.sharpening import Joint
 from sbi_lens.imaging.model.scene import as_columns, point
-from sbi_lens.imaging.model.source import FlexibleSource
+from sbi_lens.imaging.model.source import FlexibleSource, Host
 from sbi_lens.inference.results import OK
-from sbi_lens.runtime.columns import Columns, to_device
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows, to_device
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.random import Random
 
@@ -30,15 +30,25 @@ def summarise(joint: Joint, field: Field, winner: Finalist, n: int, random: Rand
     drift = winner.whole_radius(joint) - winner.start.simple_radius
     wide = unconfined_draws(joint, drift, n, random)
     draws, effective = under_prior(wide, prior, n, random)
-    light, light_draws = sersic_summary(lead, field, n, random)
-    # A band's offset is in its picture, and is no part of the lens.
-    draws = {name: values for name, values in draws.items() if not name.startswith("band")}
-    draws |= light_draws
-
     source = lead.source_peak
     images = joint.mass.images(joint.scene, source)[0]
-    best = joint.scene | light | as_columns("image", images[None])
+    best = joint.scene | as_columns("image", images[None])
     best |= as_columns("source", images.new_tensor([source]))
+    fit = described(joint, field, best, draws, random)
+    status = verdict.prior_fault(prior.stated, joint.scene, wide) or verdict.sampling_fault(
+        effective, n // 5
+    )
+    more = {"counter_image_snr": arc_verdict.counter_image(joint), "ess": effective}
+    return replace(fit, status=status or OK, diagnostics=fit.diagnostics | more)
+
+
+def described(joint: Joint, field: Field, best: Columns, draws: Columns, random: Random) -> LensFit:
+    """The best scene and the mass's draws, with the lens's light, the pictures and the noise."""
+    lead, shift = joint.bands[0], joint.mass.source_shift(joint.scene)
+    light, light_draws = sersic_summary(lead, field, n_rows(draws), random)
+    # A band's offset is in its picture, and is no part of the lens.
+    draws = {name: values for name, values in draws.items() if not name.startswith("band")}
+    best, draws = best | light, draws | light_draws
     best["sky_level"] = torch.tensor(
         [(lead.unlensed_light - lead.foreground.image)[lead.cutout.good].median()]
     )
@@ -46,32 +56,29 @@ def summarise(joint: Joint, field: Field, winner: Finalist, n: int, random: Rand
     bands, grain = [], joint.grains[0]
     for band, each in zip(joint.bands, joint.grains, strict=True):
         pulls = arc_verdict.pulls(band, each.scatter / each.scale)
-        pictures = band_pictures(band.cutout, band.unlensed_light, band.arcs, pulls)
+        pictures = band_pictures(
+            band.cutout, band.unlensed_light, band.arcs + band.quasar_light, pulls
+        )
         pictures |= source_picture(band.source_at, *_source_view(lead), joint.scene)
         bands.append((_as_fitted(band), pictures | curves(joint.scene)))
     snr = torch.stack([(band.arcs / band.cutout.noise).norm() for band in joint.bands]).norm()
     diagnostics = {
         "chi2": arc_verdict.chi2(joint),
         "arc_snr": float(snr),
-        "counter_image_snr": arc_verdict.counter_image(joint),
-        "n_satellites": joint.mass.n_satellites,
+        "n_satellites": len(joint.mass.satellites),
         "n_neighbours": len(lead.foreground.neighbours),
         "noise_scale": grain.scatter,
         "noise_correlation": grain.correlation,
-        "ess": effective,
     }
-    gaussians = {"lens": _galaxies(lead.foreground), "source": _source(lead)}
-    status = verdict.prior_fault(prior.stated, joint.scene, wide) or verdict.sampling_fault(
-        effective, n // 5
-    )
+    gaussians = {"lens": _galaxies(lead.foreground), "source": _source(lead, shift)}
     return LensFit(
-        status or OK,
+        OK,
         to_device(best, CPU),
         to_device(draws, CPU),
         bands,
         diagnostics,
         {name: to_device(columns, CPU) for name, columns in gaussians.items()},
-        prior.stated,
+        joint.prior.stated,
     )
 
 
@@ -105,11 +112,21 @@ def _galaxies(foreground: Foreground) -> Columns:
     return dict(zip(("flux", "width", "e1", "e2", "x", "y"), rows, strict=True))
 
 
-def _source(band: BandModel) -> Columns:
-    source, solution = band.likelihood.light, band.solution
+def _source(band: BandModel, shift: complex) -> Columns:
+    source, solution, scene = band.likelihood.light, band.solution, band.solution.sight.single
     assert isinstance(source, FlexibleSource)
+
+    def listed(flux: Tensor, widths: Tensor, places: Tensor, shape: complex) -> Columns:
+        places = places.expand_as(flux) + point(scene, "center").item() + shift
+        shapes = {"e1": 0 * flux + shape.real, "e2": 0 * flux + shape.imag}
+        return {"flux": flux, "width": widths, "x": places.real, "y": places.imag} | shapes
+
     centres, scale, shape = source.frame.undone(solution.sight, source.centres)
-    centres, widths = centres + point(band.scene, "center").item(), scale * source.widths
-    flux = 2 * math.pi * widths**2 * source.peaks * solution.amplitudes[0]
-    shapes = {"e1": 0 * flux + shape.real, "e2": 0 * flux + shape.imag}
-    return {"flux": flux, "width": widths, "x": centres.real, "y": centres.imag} | shapes
+    widths, amplitudes = scale * source.widths, solution.amplitudes[0]
+    flux = 2 * math.pi * widths**2 * source.peaks * amplitudes[: len(widths)]
+    parts = [listed(flux, widths, centres, shape)]
+    if isinstance(source, Host):
+        (flux,), (widths,) = source.smooth.gaussians(scene)
+        shape = complex(scene["source_e1"].item(), scene["source_e2"].item())
+        parts.append(listed(flux * amplitudes[-1], widths, point(scene, "source"), shape))
+    return concatenate(parts)

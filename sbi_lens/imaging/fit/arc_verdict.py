@@ -58,6 +58,12 @@ def pulls(band: BandModel, share: float) -> torch.Tensor:
     )
 
 
+def pixel_fault(joint: Joint, tolerances: Tolerances) -> str | None:
+    if (misfit := max(chi2(joint), chi2(joint, _RING))) > tolerances.max_chi2:
+        return f"poor fit: chi2 is {misfit:.2f} a pixel. Check the PSF, and mask what is no arc"
+    return None
+
+
 def fault(joint: Joint, finalists: list[Finalist], tolerances: Tolerances) -> str | None:
     theta_e, start = joint.scene["theta_e"].item(), finalists[0].start
     if not evidence(joint) > _LEAST_EVIDENCE:
@@ -70,8 +76,8 @@ def fault(joint: Joint, finalists: list[Finalist], tolerances: Tolerances) -> st
             "no counter-image: light shows on one side of the galaxy alone, which needs no lens. "
             "Try a deeper or a bluer image"
         )
-    if (misfit := max(chi2(joint), chi2(joint, _RING))) > tolerances.max_chi2:
-        return f"poor fit: chi2 is {misfit:.2f} a pixel. Check the PSF, and mask what is no arc"
+    if misfit := pixel_fault(joint, tolerances):
+        return misfit
     if joint.missing > _MOST_MISSING:
         return f"poor fit: the data lack part of the arcs, by {joint.missing:.0f} sigma. {_MASK}"
     if max(band.positive_share for band in joint.bands) < _LEAST_POSITIVE:

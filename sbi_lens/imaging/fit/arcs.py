@@ -15,7 +15,7 @@ from sbi_lens.imaging.fit.candidates import Candidate
 from sbi_lens.imaging.fit.field import Field
 from sbi_lens.imaging.fit.foreground import likely_centres, prominence
 from sbi_lens.imaging.fit.lens_fit import LensFit
-from sbi_lens.imaging.fit.mass_prior import MassPrior, for_arcs
+from sbi_lens.imaging.fit.mass_prior import MassPrior, for_arcs, perturbers_of
 from sbi_lens.imaging.fit.runoff import Finalist, finalists, shortlist
 from sbi_lens.imaging.fit.settings import LensSampling, Tolerances
 from sbi_lens.imaging.fit.sharpening import Joint, last_model, restarted
@@ -60,7 +60,9 @@ def fit_arcs(
     for centre, (reach, radii) in islice(_places(bands[0], tried), _ATTEMPTS):
         fields = _fields(bands, centre, reach)
         lead = fields[0]
-        mass_prior = MassPrior(stated, lead.centre, lead.shape, lead.clarity, random.device)
+        mass_prior = MassPrior(
+            stated, lead.centre, lead.shape, lead.clarity, random.device, perturbers_of(bands)
+        )
         chosen = shortlist(fields, mass_prior, radii, observation.theta_e_guess)
         if tried and not _promising(chosen[0][1], tried):
             continue

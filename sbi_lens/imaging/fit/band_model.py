@@ -15,10 +15,10 @@ from sbi_lens.imaging.fit.blobs import Blob
 from sbi_lens.imaging.fit.foreground import FittedGalaxy, Foreground, blob_width, fit_galaxy
 from sbi_lens.imaging.fit.likelihood import ImageLikelihood, Solution
 from sbi_lens.imaging.model.camera import Camera
-from sbi_lens.imaging.model.light import Sight, Source
+from sbi_lens.imaging.model.light import Sight, SmoothHost, Source
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.scene import point
-from sbi_lens.imaging.model.source import FlexibleSource, evidence_update
+from sbi_lens.imaging.model.source import FlexibleSource, Host, evidence_update
 from sbi_lens.runtime.columns import Columns, batch_rows
 
 _PSF_REACH = (0.8, 6.0)  # the larger of so many arcsec and core sigmas; wings beyond are smooth
@@ -61,7 +61,19 @@ class BandModel:
     def unlensed_light(self) -> Tensor:
         """The galaxies and the sky, with their patterns."""
         explained = self.likelihood.noise.explained(self.likelihood.cutout.image - self.arcs)
-        return self.foreground.image + self.foreground.sky + explained
+        quasar = self.foreground.quasar
+        departures = self.quasar_light - quasar.image if quasar else 0.0
+        return self.foreground.image + self.foreground.sky + explained - departures
+
+    @cached_property
+    def quasar_light(self) -> Tensor:
+        """A quasar's images, through the PSF that they show."""
+        quasar = self.foreground.quasar
+        return quasar.as_fitted(self.pattern_amplitudes) if quasar else torch.zeros_like(self.arcs)
+
+    @cached_property
+    def pattern_amplitudes(self) -> Tensor:
+        return self.likelihood.noise.amplitudes(self.likelihood.cutout.image - self.arcs)[0]
 
     @cached_property
     def unexplained(self) -> Tensor:
@@ -85,6 +97,8 @@ class BandModel:
     @cached_property
     def _pedestal(self) -> float:
         """Even light cannot be told from sky. Left in, it would grow from stage to stage."""
+        if self.foreground.quasar:  # a host's smooth profile holds its wings
+            return 0.0
         seen = self.likelihood.camera.on_rays(self.cutout.good)
         return max(float(self.solution.brightness[0][seen].quantile(_BLANK_SHARE)), 0.0)
 
@@ -144,6 +158,9 @@ class BandModel:
             most,
             last.light.strengths if isinstance(last.light, FlexibleSource) else None,
         )
+        host = last.light.smooth if isinstance(last.light, Host) else last.light
+        if isinstance(host, SmoothHost):
+            source = Host(**vars(source), smooth=replace(host, spacing=camera.spacing))
         if superseded:  # two sets of basis images at once would be a fit's peak of memory
             vars(self).pop("solution", None)
             last.forget()
@@ -157,13 +174,19 @@ class BandModel:
         self, cutout: Cutout, reach: float, neighbours: tuple[FittedGalaxy, ...]
     ) -> Foreground:
         """With the lens's light fitted again to these pixels, now that the arcs are known."""
-        arcs = self.arcs_image(cutout)
+        arcs, quasar = self.arcs_image(cutout), self.foreground.quasar
+        if quasar:
+            arcs = arcs + self.quasar_light
+            quasar = quasar.refitted(
+                self.likelihood.noise, self.likelihood.cutout.image - self.arcs
+            )
+            cutout = replace(cutout, psf=quasar.rebuilt_psf)
         others = sum(Foreground(cutout, self.foreground.lens, neighbours).neighbour_images, arcs)
         rest = replace(
             cutout, image=cutout.image - others, noise=torch.hypot(cutout.noise, 0.1 * others)
         )
         lens = fit_galaxy(rest, "light", self.foreground.lens, reach, 2, 2)
-        return Foreground(cutout, lens, neighbours)
+        return Foreground(cutout, lens, neighbours, quasar, self.foreground.roughness)
 
     def unmade(self, blobs: Sequence[Blob]) -> list[Blob]:
         """Those that the source does not make."""

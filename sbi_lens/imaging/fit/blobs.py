@@ -23,11 +23,18 @@ class Blob:
     pixels: Tensor  # whether each is within that
 
 
-def find_blobs(cutout: Cutout, left: Tensor, sigma: Tensor, centre: complex) -> list[Blob]:
+def find_blobs(
+    cutout: Cutout,
+    left: Tensor,
+    sigma: Tensor,
+    centre: complex,
+    nearest: float = _NEAREST,
+    round_only: bool = True,
+) -> list[Blob]:
     """From the most significant down. `left` is the image less the lens's light and the sky."""
     width, found = blob_width(cutout), list[Blob]()
     strength = significance(left, sigma, width)
-    strength = (strength * peaks(strength) * ((cutout.grid - centre).abs() > _NEAREST)).flatten()
+    strength = (strength * peaks(strength) * ((cutout.grid - centre).abs() > nearest)).flatten()
     top = strength.topk(min(_MOST_BLOBS, len(strength)))
     filled = left.where(cutout.good, average(left, cutout.good, width))
     for height, index in zip(top.values.tolist(), top.indices.tolist(), strict=True):
@@ -37,7 +44,7 @@ def find_blobs(cutout: Cutout, left: Tensor, sigma: Tensor, centre: complex) -> 
         outward = (position - centre) / abs(position - centre)
         offset = (cutout.grid - position) / outward
         across, along = _widths(filled, offset, width * cutout.pixel_scale)
-        if along < _MOST_STRETCHED * across:
+        if along < _MOST_STRETCHED * across or not round_only:
             reach = max(across, along) * (1.0 + 0.6 * math.log(height))
             found.append(Blob(position, reach, offset.abs() < reach))
     return found

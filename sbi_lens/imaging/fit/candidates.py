@@ -16,7 +16,6 @@ from sbi_lens.imaging.fit.likelihood import ImageLikelihood, best_fit
 from sbi_lens.imaging.fit.mass_prior import MassPrior
 from sbi_lens.imaging.fit.search import search
 from sbi_lens.imaging.model.light import CompactSource
-from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.runtime.columns import split
 
@@ -63,8 +62,8 @@ def candidates(
     camera = arc_camera(cutout, max(0.13, 0.65 * cutout.pixel_scale))
     peak = 30 * float(cutout.image.max().clamp(min=cutout.blank_noise)) / cutout.pixel_scale**2
     source = CompactSource(peak, 0.8 * camera.spacing)
-    whole, simple = ImageLikelihood(cutout, camera, noise, source), list[Candidate]()
-    space = prior.space(Mass(), *source.parameters, slope=prior.likeliest_slope)
+    whole, simple = ImageLikelihood(cutout, camera, noise, source, prior.mass), list[Candidate]()
+    space = prior.space(prior.mass, *source.parameters, slope=prior.likeliest_slope)
     for most, masked in zip(_STARTS, ([], field.blobs)[: 1 + bool(field.blobs)], strict=False):
         likelihood = replace(whole, noise=without(noise, masked))
         starts = search(cutout, likelihood.noise, prior.centre, prior.shape, radii, guess, most)
@@ -112,7 +111,7 @@ def _candidate(
 
 
 def _flexible(candidate: Candidate, prior: MassPrior, judge: _Judge) -> Candidate:
-    model, space = candidate.model, prior.space(Mass(), slope=prior.likeliest_slope)
+    model, space = candidate.model, prior.space(prior.mass, slope=prior.likeliest_slope)
     for most in _GAUSSIANS:
         model = model.relaid(most)
         scene, quadratic = best_fit([model.likelihood], space, model.scene, 6, 1.0)

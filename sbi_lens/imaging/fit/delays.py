@@ -18,13 +18,20 @@ from sbi_lens.runtime.columns import Columns
 _FARTHEST = 0.25  # of the lens's size: how rough a given position may be
 
 
+def nearest_images(given: Tensor, images: Tensor, worth: Tensor | None = None) -> dict[int, int]:
+    """One image for each rough position that has one near. Those of more `worth` are preferred."""
+    placed = given if len(given) > 1 else images
+    limit = _FARTHEST * (placed[:, None] - placed).abs().max() / 2
+    apart = ((given[:, None] - images).abs() / limit).square().clamp(max=1)
+    cost = apart if worth is None else (apart - 3 * worth).where(apart < 1, 1.0)
+    pairs = zip(*linear_sum_assignment(cost.cpu().numpy()), strict=True)
+    return {int(i): int(image) for i, image in pairs if apart[i, image] < 1}
+
+
 def match_labels(cutout: Cutout, images: Tensor) -> dict[int, int]:
     """The model's image for each label that has a position."""
     labels = cutout.positions.isfinite().nonzero()[:, 0].tolist()
-    apart = (cutout.positions[labels, None] - images).abs()
-    pairs = zip(*linear_sum_assignment(apart.square().cpu().numpy()), strict=True)
-    limit = _FARTHEST * (images[:, None] - images).abs().max() / 2
-    matched = {labels[i]: int(image) for i, image in pairs if apart[i, image] < limit}
+    matched = {labels[i]: n for i, n in nearest_images(cutout.positions[labels], images).items()}
     if missing := [LABELS[label].upper() for label in labels if label not in matched]:
         near = ", ".join(missing)
         raise Unfit(f"positions disagree: no quasar image was found near {near}. Check x and y")

@@ -12,17 +12,17 @@ from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit import verdict
 from sbi_lens.imaging.fit.arcs import fit_arcs
 from sbi_lens.imaging.fit.lens_fit import LensFit
+from sbi_lens.imaging.fit.mass_prior import with_small_lenses
 from sbi_lens.imaging.fit.peaks import shows_quasar, stars_in
+from sbi_lens.imaging.fit.quasar.fit import fit_quasar
 from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
-from sbi_lens.inference.priors import LogUniform
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.random import Random
 
 _SEARCHED, _LEAST_PIXELS = 10.0, 200  # arcsec; a count
 _IMAGES_WITHIN = 2.5  # Einstein radii
-_QUASAR_RADII = LogUniform(log_uniform=(0.1, 4.0))
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class LensFitter:
         if not bands:
             return LensFit(f"no data: fewer than {_LEAST_PIXELS} pixels are usable. Check the mask")
         observation = replace(observation, bands=bands)
-        # A quasar is fitted in one band: that of its positions, or else the sharpest.
+        # A quasar is led by one band: that of its positions, or else the sharpest.
         cutout = min(bands, key=lambda b: (not _placed(b), b.psf.core_sigma * b.pixel_scale))
         if cutout.quasar is not None or _placed(cutout) or not self.prior.quasar:
             quasar = _placed(cutout) if cutout.quasar is None else cutout.quasar
@@ -59,19 +59,18 @@ class LensFitter:
 
     def _fit(self, whole: Observation, cutout: Cutout, quasar: bool, random: Random) -> LensFit:
         prior = self.prior.model_copy(update={"quasar": quasar})
-        if self.flexible and not quasar:
+        if self.flexible and quasar:
+            bands = whole.led_by([band is cutout for band in whole.bands].index(True))
+            return fit_quasar(bands, prior, self.tolerances, self.sampling, random)
+        if self.flexible:
             return fit_arcs(whole, prior, self.tolerances, self.sampling, random)
         from sbi_lens.imaging.fit.sersic import SersicFitter  # sbi takes seconds to import
 
-        # Point images can be told apart in a lens that is too small for arcs.
-        smaller = quasar and "theta_e" not in self.prior.model_fields_set
-        prior = prior.model_copy(update={"theta_e": _QUASAR_RADII} if smaller else {})
+        prior = with_small_lenses(prior) if quasar else prior
         fitter = SersicFitter(
             self.estimator(quasar), self.method, prior, self.tolerances, self.sampling
         )
-        return replace(
-            fitter(cutout, whole.theta_e_guess, random), prior=prior if smaller else None
-        )
+        return replace(fitter(cutout, whole.theta_e_guess, random), prior=prior if quasar else None)
 
 
 def _sets_images_aside(galaxy: LensFit) -> bool:

@@ -15,6 +15,7 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.filters import average, bends, peaks, significance, smooth
 from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.likelihood import ImageLikelihood, Solution, best_fit
+from sbi_lens.imaging.fit.quasar.point_images import PointImages
 from sbi_lens.imaging.model.light import Galaxy
 from sbi_lens.imaging.model.parameters import Space
 from sbi_lens.physics.light.gaussians import concentric, rounded
@@ -143,11 +144,13 @@ def sky_patterns(cutout: Cutout) -> Tensor:
 
 @dataclass(frozen=True)
 class Foreground:
-    """Fitted galaxies, as one cutout shows them."""
+    """Fitted galaxies, and any quasar's images, as one cutout shows them."""
 
     cutout: Cutout
     lens: FittedGalaxy
     neighbours: tuple[FittedGalaxy, ...] = ()
+    quasar: PointImages | None = None  # in the same pixels
+    roughness: float = 1.0  # the lens galaxy's, over that which most need
 
     @cached_property
     def _blank(self) -> ImageLikelihood:
@@ -177,8 +180,8 @@ class Foreground:
 
     @cached_property
     def subtracted(self) -> Cutout:
-        cutout = self.cutout
-        return replace(cutout, image=(cutout.image - self.image - self.sky) * cutout.good)
+        cutout, points = self.cutout, self.quasar.image if self.quasar else 0.0
+        return replace(cutout, image=(cutout.image - self.image - self.sky - points) * cutout.good)
 
     @cached_property
     def sigma(self) -> Tensor:
@@ -191,14 +194,16 @@ class Foreground:
         return self._sigma(_PIXEL_ERROR)
 
     def _sigma(self, floor: float) -> Tensor:
-        own = self.lens_image * (floor + core_error(self.cutout, self.lens.centre))
-        return (self.cutout.noise**2 + own**2 + (0.1 * (self.image - self.lens_image)) ** 2).sqrt()
+        own = self.lens_image * (self.roughness * floor + core_error(self.cutout, self.lens.centre))
+        others = (0.1 * (self.image - self.lens_image)) ** 2
+        points = self.quasar.variance if self.quasar else 0.0
+        return (self.cutout.noise**2 + own**2 + others + points).sqrt()
 
     @cached_property
     def patterns(self) -> tuple[Tensor, Tensor]:
         """The galaxy times rings times harmonics, and the rest; and each one's harmonic order.
 
-        That is -1 for patterns whose strength is not to be tuned.
+        That is -1 for patterns whose strength is not to be tuned. A quasar's come first.
         """
         cutout, camera, shape = self.cutout, self._blank.camera, self.lens.shape()
         x, y = self._blank.sight(self.lens.scene).offsets(self.lens.galaxy.name)
@@ -227,9 +232,22 @@ class Foreground:
         levels = (gaussians * brightness).sum((1, 2)) / gaussians.square().sum((1, 2))
         found += list(_RESHAPING * levels[:, None, None] * gaussians)
         others = [sky_patterns(cutout), *map(_misfits, self.neighbour_images)]
-        patterns = torch.cat([camera.expose(torch.stack(found)), *others])
+        points = [self.quasar.patterns] if self.quasar else []
+        patterns = torch.cat([*points, camera.expose(torch.stack(found)), *others])
+        orders = [-1] * sum(map(len, points)) + orders
         orders += [-1] * (len(patterns) - len(orders))
         return patterns, torch.tensor(orders, device=patterns.device)
+
+    def neighbours_as_fitted(self, amplitudes: Tensor) -> list[Tensor]:
+        """Their images, given the amplitudes of a noise whose first patterns are these."""
+        end, found = len(self.patterns[0]), list[Tensor]()
+        for image in reversed(self.neighbour_images):
+            misfits = _misfits(image)
+            found.insert(
+                0, image + torch.tensordot(amplitudes[end - len(misfits) : end], misfits, 1)
+            )
+            end -= len(misfits)
+        return found
 
 
 def _misfits(image: Tensor) -> Tensor:

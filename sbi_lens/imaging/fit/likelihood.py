@@ -11,7 +11,7 @@ less what other amplitudes would absorb.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from scipy.optimize import nnls
@@ -121,7 +121,7 @@ class ImageLikelihood:
         source, solution = self.light, self.solve(scene)
         assert isinstance(source, FlexibleSource)
         tuned = source.tuned(solution.root[0], solution.amplitudes[0])
-        other, gain = self.with_light(tuned), (tuned.strengths / source.strengths)[source.levels]
+        other, gain = self.with_light(tuned), source.gains(tuned.strengths)
         self.forget()  # its images are only rescaled, in place
         basis, design = (
             solution.basis.mul_(gain[:, None, None]),
@@ -195,15 +195,19 @@ class ImageLikelihood:
         return replace(self, light=light)
 
 
-def best_fit(
-    bands: Sequence[ImageLikelihood], space: Space, starts: Columns, calls: int, tolerance: float
-) -> tuple[Columns, Quadratic]:
-    """From each start, the scene at the posterior's mode for all these bands together."""
+class Likelihood(Protocol):
+    def expand(self, space: Space, points: Tensor) -> Quadratic: ...
 
-    def expand(points: Tensor) -> Quadratic:
+
+def best_fit(
+    terms: Sequence[Likelihood], space: Space, starts: Columns, calls: int, tolerance: float
+) -> tuple[Columns, Quadratic]:
+    """From each start, the scene at the posterior's mode for all these likelihoods together."""
+
+    def expand(points: Tensor, _: Tensor) -> Quadratic:
         total = space.prior(points)
-        for band in bands:
-            total = total.plus(band.expand(space, points))
+        for term in terms:
+            total = total.plus(term.expand(space, points))
         return total
 
     points = space.points(starts)

@@ -1,15 +1,17 @@
 """The Gaussian prior under which the mass is fitted, beside flexible light."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sbi_lens.imaging.model.mass import Mass
+from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.model.mass import Mass, Perturber
 from sbi_lens.imaging.model.parameters import Parameter, Space, pair
 from sbi_lens.imaging.model.scene_prior import Modulus, ScenePrior
-from sbi_lens.inference.priors import Rayleigh, TruncatedNormal
+from sbi_lens.inference.priors import LogUniform, Rayleigh, TruncatedNormal
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.random import Random
 
@@ -18,15 +20,39 @@ USUAL = {
     "gamma": TruncatedNormal(truncated_normal=(2.05, 0.2, 1.3, 2.8)),
     "shear": Modulus(modulus=Rayleigh(rayleigh=(0.055, 0.35))),
 }
+MICROLENSING = 1.0  # the scatter in ln of an image's flux
 _ROUNDER, _MISSHAPEN, _OFF_CENTRE = 0.8, 0.11, 0.025  # how the mass follows the light
 _STATED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _WHILE_SEARCHING = 0.05  # each component of the shear
 
 
 def for_arcs(prior: ScenePrior) -> ScenePrior:
-    """The config's prior, with the slopes and shears of real lenses unless it gives its own."""
-    usual = {name: USUAL[name] for name in USUAL if name not in prior.model_fields_set}
-    return prior.model_copy(update=usual)
+    return _unless_given(prior, USUAL)
+
+
+def for_quasars(prior: ScenePrior) -> ScenePrior:
+    """Lenses are often found as quads because their shear is large, so that prior stays wide."""
+    usual = {"gamma": USUAL["gamma"], "flux_scatter": MICROLENSING}
+    return _unless_given(with_small_lenses(prior), usual)
+
+
+def with_small_lenses(prior: ScenePrior) -> ScenePrior:
+    """Point images can be told apart in a lens that is too small for arcs."""
+    return _unless_given(prior, {"theta_e": LogUniform(log_uniform=(0.1, 4.0))})
+
+
+def _unless_given(prior: ScenePrior, defaults: Mapping[str, object]) -> ScenePrior:
+    unset = {name: defaults[name] for name in defaults if name not in prior.model_fields_set}
+    return prior.model_copy(update=unset)
+
+
+def perturbers_of(bands: Sequence[Cutout]) -> tuple[Perturber, ...]:
+    """Those that the catalogue gave for any band, in the frame that all share."""
+    given = [(band.registration, *each) for band in bands for each in band.perturbers]
+    return tuple(
+        Perturber(number, registration.turned(place) + registration.shift, radius, error)
+        for number, (registration, place, radius, error) in enumerate(given, 1)
+    )
 
 
 @dataclass(frozen=True)
@@ -39,7 +65,9 @@ class MassPrior:
     shape: complex
     clarity: float  # the light's signal to noise
     device: torch.device
+    perturbers: tuple[Perturber, ...] = ()
     held_at: complex = 0j  # if given, the ellipticity is held this far from the light's
+    slope_trust: float = 1.0  # narrows the slope's prior, where the pixels overstate what they show
 
     @cached_property
     def stand_ins(self) -> dict[str, tuple[float, float]]:
@@ -60,6 +88,11 @@ class MassPrior:
         return values.nan_to_num(-torch.inf, neginf=-torch.inf)
 
     @property
+    def mass(self) -> Mass:
+        """Before any multipole or satellite."""
+        return Mass().plus(*self.perturbers)
+
+    @property
     def likeliest_slope(self) -> float:
         return self.stand_ins["gamma"][0]
 
@@ -76,8 +109,8 @@ class MassPrior:
             if sigma and (seen := light.get(parameter.name)):
                 share = sigma**2 / (sigma**2 + seen.sigma**2)
                 mean, sigma = mean + share * (seen.mean - mean), seen.sigma * share**0.5
-            if slope and parameter.name == "gamma":
-                mean, sigma = slope, 0.0
+            if parameter.name == "gamma":
+                mean, sigma = (slope, 0.0) if slope else (mean, sigma * self.slope_trust)
             elif slope and parameter.name in ("gamma1", "gamma2"):
                 sigma = min(sigma, _WHILE_SEARCHING)
             parameters.append(replace(parameter, mean=mean, sigma=sigma))

@@ -33,12 +33,19 @@ def unconfined_draws(fit: Joint, drift: float, n: int, random: Random) -> Column
     space, precision = fit.space, fit.precision
     mode, prior = space.points(fit.scene)[0], torch.diag(space.sigma**-2)
     own = precision - prior
-    widen = torch.eye(len(mode)).to(own) + own @ _covariance(fit, drift)
-    pull = torch.linalg.solve(widen, own @ (mode - space.mean) + prior @ (mode - space.mean))
-    covariance = torch.linalg.inv(torch.linalg.solve(widen, own) + prior)
+    # At the posterior's mode, the likelihood's slope balances the prior's.
+    gradient, own = widened(-prior @ (mode - space.mean), own, _covariance(fit, drift))
+    pull = own @ (mode - space.mean) - gradient
+    covariance = torch.linalg.inv(own + prior)
     root = torch.linalg.cholesky((covariance + covariance.T) / 2)
     normal = random.normal(_CANDIDATES * n, len(mode)).double()
     return space.scenes(space.mean + covariance @ pull + normal @ root.T)
+
+
+def widened(gradient: Tensor, curvature: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+    """A likelihood's half slope and curvature at a point, once convolved with a covariance."""
+    factor = torch.eye(len(gradient)).to(curvature) + curvature @ errors
+    return torch.linalg.solve(factor, gradient), torch.linalg.solve(factor, curvature)
 
 
 def _covariance(fit: Joint, drift: float) -> Tensor:
@@ -70,12 +77,18 @@ def _covariance(fit: Joint, drift: float) -> Tensor:
     return total * (1 + seen.square().sum() / seen.sum() ** 2) / 2
 
 
-def under_prior(draws: Columns, prior: MassPrior, n: int, random: Random) -> tuple[Columns, float]:
-    """n of them, under the config's prior in place of its Gaussian, and what they are worth."""
-    log_weights = prior.correction(draws)
+def log_weights(draws: Columns, prior: MassPrior) -> Tensor:
+    """That put the config's prior in place of its Gaussian, and keep spheres' masses above 0."""
+    found = prior.correction(draws)
     for radii in (values for name, values in draws.items() if name.endswith("_theta_e")):
-        log_weights[radii < 0] = -math.inf  # of satellites
-    if not log_weights.isfinite().any():
+        found[radii < 0] = -math.inf
+    return found
+
+
+def under_prior(draws: Columns, prior: MassPrior, n: int, random: Random) -> tuple[Columns, float]:
+    """n of them under the config's prior, and what they are worth."""
+    weights = log_weights(draws, prior)
+    if not weights.isfinite().any():
         return take(draws, slice(n)), 0.0
-    effective = 1 / float(log_weights.softmax(0).square().sum())
-    return take(draws, resample(log_weights, n, random)), min(effective, n)
+    effective = 1 / float(weights.softmax(0).square().sum())
+    return take(draws, resample(weights, n, random)), min(effective, n)

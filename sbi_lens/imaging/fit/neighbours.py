@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.filters import peaks, significance, smooth
 from sbi_lens.imaging.fit.band_model import BandModel
 from sbi_lens.imaging.fit.blobs import Blob
@@ -33,11 +34,23 @@ def neighbours_in(band: BandModel, blobs: Sequence[Blob] | None = None) -> tuple
             position = complex(cutout.grid.flatten()[strength.argmax()])
             waiting = [(position, apart * (0.5 + 0.3 * math.log(height)))]
         position, reach = waiting.pop(0)
-        stamp = replace(cutout, image=left, noise=sigma).circle(position, 2 * reach)
-        found.append(fit_galaxy(stamp, "neighbour", position, 1.5 * reach, rounds=3, sets=1))
+        found.append(fit_neighbour(replace(cutout, image=left, noise=sigma), position, 1.5 * reach))
         image = Foreground(cutout, found[-1]).lens_image
         left, sigma = left - image, torch.hypot(sigma, 0.1 * image)
     return tuple(found)
+
+
+def fit_neighbour(
+    cutout: Cutout, start: FittedGalaxy | complex, reach: float = 0.0
+) -> FittedGalaxy:
+    """Again, or for the first time at a position and out to `reach`."""
+    known = isinstance(start, FittedGalaxy)
+    centre, reach = (
+        (start.centre, start.reach) if isinstance(start, FittedGalaxy) else (start, reach)
+    )
+    return fit_galaxy(
+        cutout.circle(centre, 4 / 3 * reach), "neighbour", start, reach, 1 if known else 3, 1
+    )
 
 
 def possible_satellites(foreground: Foreground, theta_e: float) -> list[tuple[complex, float]]:

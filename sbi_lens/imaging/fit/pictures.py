@@ -40,7 +40,8 @@ def source_picture(
     x, y = torch.broadcast_tensors(
         along[None, None] + middle.real, along[None, :, None] + middle.imag
     )
-    box = torch.tensor([(centre + middle).real, (centre + middle).imag, step])
+    middle += centre + Mass.of(scene).source_shift(scene)
+    box = torch.tensor([middle.real, middle.imag, step])
     return {"source": brightness(x, y).reshape(x.shape[1:]).cpu(), "source_box": box}
 
 
@@ -57,5 +58,5 @@ def curves(scene: Columns) -> Columns:
     gap = np.full((1, 2), np.nan)
     critical = torch.tensor(np.concatenate([gap, *(np.vstack([line, gap]) for line in lines)]))
     places = torch.view_as_complex(critical).to(scene["gamma"].device)
-    caustics = torch.view_as_real(mass.landing(scene, places) + centre)
+    caustics = torch.view_as_real(mass.landing(scene, places) + centre + mass.source_shift(scene))
     return {"critical": critical.float(), "caustics": caustics.float().cpu()}

@@ -51,7 +51,8 @@ def noise_around(cutout: Cutout, scene: Columns, psf_error: float, scale: float)
         _CORE_ERROR * _core(cutout, scene, "host", "light"),
     ]
     unknown = (flux * wings[:, :-1].abs().amax(0)).sum(0)
-    sigma = ((scale * cutout.noise) ** 2 + (psf_error * quasars.sum(0)) ** 2 + unknown**2).sqrt()
+    own = (psf_error * quasars.sum(0)) ** 2 + cutout.psf_variance(images, flux.flatten())
+    sigma = ((scale * cutout.noise) ** 2 + own + unknown**2).sqrt()
     return PixelNoise(sigma, torch.cat(patterns))
 
 

@@ -13,6 +13,7 @@ from sbi_lens.imaging.data.defects import Grain, grain_of, hits
 from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.coordinates import Coordinates
 from sbi_lens.imaging.fit.magnitudes import SOLVED
+from sbi_lens.imaging.fit.mass_prior import MICROLENSING
 from sbi_lens.imaging.fit.psf_errors import noise_around
 from sbi_lens.imaging.fit.settings import Tolerances
 from sbi_lens.imaging.fit.starts import CORE, sersic_likelihood, with_amplitudes, with_source_images
@@ -29,7 +30,6 @@ _LINEARISATIONS, _HOPELESS = 3, 3.0  # a count; chi2 per pixel
 # The first steps see bright pixels as uncertain and the lens equation as loose, and so go far.
 _FIRST_PIXEL_ERROR, _FIRST_ASTROMETRY = 0.03, 0.008
 _ANCHORINGS, _ANCHORED = 2, 0.02  # arcsec
-_MICROLENSING = 1.0  # the scatter in ln of an image's flux
 _FAINT, _CHANCE = 8.0, 4.5  # sigma
 _RING = 1.6  # Einstein radii
 
@@ -141,7 +141,7 @@ def microlensed(model: Model, tolerances: Tolerances) -> Model:
     plain = visible(cutout, scene | {"quasar_mag": model.unlensed.max()[None]}).all()
     if not plain or model.misfit(allowed_chi2(cutout, tolerances)):
         return model
-    prior = model.target.coordinates.prior.model_copy(update={"flux_scatter": _MICROLENSING})
+    prior = model.target.coordinates.prior.model_copy(update={"flux_scatter": MICROLENSING})
     return _descend(cutout, scene, prior, tolerances)
 
 

@@ -31,7 +31,7 @@ class Finalist:
 
     def whole_radius(self, last: Joint) -> float:
         """The last model's Einstein radius, with any satellites' share as the others have it."""
-        return self.theta_e if last.mass.n_satellites else last.scene["theta_e"].item()
+        return self.theta_e if last.mass.satellites else last.scene["theta_e"].item()
 
 
 def shortlist(

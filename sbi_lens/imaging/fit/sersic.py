@@ -33,7 +33,6 @@ from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.random import Random
 
 _LEAST_REACH, _REACH, _ARC_REACH = 3.6, 2.4, 1.9  # arcsec; Einstein radii, with and without one
-_NO_QUASAR = f"{verdict.NO_QUASAR}. If the source is a galaxy, say so in column source_type"
 _NEAR_CENTRE = 0.25  # arcsec
 _PEAK_ERROR, _UNSEEN_ERROR = 0.15, 2.0  # of an image's position, in sigmas of the PSF's core
 
@@ -53,13 +52,12 @@ class SersicFitter:
                 cutout, guess, random
             )
         except Unfit as reason:
-            pictures = {"data": cutout.image / cutout.blank_noise, "used": cutout.good}
-            return LensFit(str(reason), bands=[(cutout, to_device(pictures, CPU))])
+            return LensFit.of_data(str(reason), cutout)
 
     def _fit_quasar(self, cutout: Cutout, guess: float | None, random: Random) -> LensFit:
         cutout, guide, peaks = self._look_at(cutout)
         if not (starts := starting_scenes(cutout, guide, peaks)):
-            raise Unfit(_NO_QUASAR)
+            raise Unfit(verdict.NO_QUASAR_FOUND)
         if self.method == "refined":
             if guess:
                 guessed = consult(self.network, cutout, point(guide.best, "center").item(), guess)
@@ -96,7 +94,7 @@ class SersicFitter:
         centre = rough_centre(cutout)
         peaks = find_peaks(cutout, centre)
         if not len(peaks.positions):
-            raise Unfit(_NO_QUASAR)
+            raise Unfit(verdict.NO_QUASAR_FOUND)
         images = given if len(given) > 1 else peaks.away_from(centre, _NEAR_CENTRE).positions[:2]
         size = float((images - centre).abs().mean().nan_to_num(1.0))
         guide = consult(self.network, cutout, centre, size)
@@ -139,7 +137,7 @@ class SersicFitter:
         best, scenes = target.scenes(rows[:1])[0], target.scenes(rows[1:])[0]
         excess = float(missing_images(target.cutout, scenes).isfinite().any(1).double().mean())
         try:
-            _stop_at(
+            verdict.stop_at(
                 (None if target.quasar else verdict.arc_fault(target.cutout, best, scenes))
                 or verdict.coverage_fault(target.cutout, best)
                 or fault
@@ -151,13 +149,12 @@ class SersicFitter:
             target = replace(target, delays=delays, near_caustic=excess > 0)
             if delays:
                 timed = target.mode_from(mode.point, mode.axes)
-                _stop_at(verdict.delay_fault(mode, timed))
+                verdict.stop_at(verdict.delay_fault(mode, timed))
                 mode, rows = timed, target.around(timed, normal, random)
             wanted = sampling.effective_draws
             draws = sample_near(target, mode, wanted, sampling.draws, sampling.max_renders, random)
-            diagnostics = {"efficiency": draws.effective / draws.calls, "ess": draws.effective}
-            diagnostics["mcmc"] = draws.method == "mcmc"
-            _stop_at(verdict.sampling_fault(draws.effective, wanted))
+            diagnostics = draws.diagnostics
+            verdict.stop_at(verdict.sampling_fault(draws.effective, wanted))
             rows, status = torch.cat([rows[:1], draws.points]), OK
         except Unfit as reason:
             status = str(reason)
@@ -171,11 +168,6 @@ def _as_given(cutout: Cutout, starts: list[Columns]) -> Columns:
     """With no pixels to judge by, the number of positions given is the best count of the images."""
     given = int(cutout.positions.isfinite().sum())
     return next((start for start in starts if start["image_x"].shape[1] == given), starts[0])
-
-
-def _stop_at(fault: str | None) -> None:
-    if fault:
-        raise Unfit(fault)
 
 
 def _in_order_of_arrival(target: Target, rows: Tensor) -> Columns:

@@ -15,31 +15,32 @@ from sbi_lens.imaging.fit.blobs import without
 from sbi_lens.imaging.fit.candidates import Candidate
 from sbi_lens.imaging.fit.field import Field
 from sbi_lens.imaging.fit.foreground import Foreground, blob_width
-from sbi_lens.imaging.fit.likelihood import best_fit
+from sbi_lens.imaging.fit.likelihood import Likelihood, best_fit
 from sbi_lens.imaging.fit.mass_prior import MassPrior
 from sbi_lens.imaging.fit.neighbours import neighbours_in, possible_satellites
+from sbi_lens.imaging.fit.quasar.ties import Ties
 from sbi_lens.imaging.model.mass import Mass, Multipole, Satellite
 from sbi_lens.imaging.model.parameters import Parameter, Space, pair
 from sbi_lens.inference.gauss_newton import Quadratic
 from sbi_lens.runtime.columns import Columns
 
 
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
     gaussians: int  # in the source, at most
     loose: float  # the share of the arcs' light by which each pixel may be off
     calls: int
     tolerance: float
 
 
-_COARSE, _FIRST = _Stage(150, 0.07, 5, 1.0), _Stage(180, 0.05, 6, 0.5)
-_LAST = (_Stage(250, 0.03, 6, 0.2), _Stage(320, 0.02, 6, 0.1))
+_COARSE, _FIRST = Stage(150, 0.07, 5, 1.0), Stage(180, 0.05, 6, 0.5)
+_LAST = (Stage(250, 0.03, 6, 0.2), Stage(320, 0.02, 6, 0.1))
 _OTHER_SLOPES, _SMOOTH = (-0.3, 0.3), 50  # from the prior's mean; Gaussians to start them with
 _VAGUE_SLOPE = 0.12  # an error above which the prior decides it, from any start
 _STRAIN_WEIGHT = 6.0  # more times that the prior counts, in choosing among starts
 _OTHER_SHAPES = (0.15, 0.15j, -0.15, -0.15j)  # from the ellipticity that the light suggests
 _STRAINED, _MISSING = 20.0, 5.0  # chi2 and sigma, above which a model is tried from other starts
 _MOST_PIXELS, _MOST_RAYS = 16_000, 64_000
-_SPACING, _FINE_SPACING = 0.065, 0.034  # arcsec, between rays
+SPACING, FINE_SPACING = 0.065, 0.034  # arcsec, between rays
 _SHARP = 1.0  # sigma; smoother arcs need no fine rays
 _MULTIPOLES = {3: 0.005, 4: 0.01}  # their priors' widths, in Einstein radii
 _SATELLITE_GAIN = 25.0  # in chi2, for a neighbour to be given mass
@@ -52,11 +53,12 @@ class Joint:
     bands: list[BandModel]
     grains: list[Grain]
     prior: MassPrior
-    offsets: list[Parameter]
+    offsets: list[Parameter]  # of further bands, and of a quasar from the centre of mass
     psf_error: float
     quadratic: Quadratic | None = None  # of the posterior, at its mode
     slopes: tuple[float, ...] = ()  # after each stage in which it was free
     unweighed: float = 0.0  # the Einstein radius that a neighbour which got no mass may yet have
+    ties: Ties | None = None  # of a quasar's images to the mass
 
     @property
     def scene(self) -> Columns:
@@ -104,10 +106,11 @@ class Joint:
         errors = self.precision.inverse().diag().sqrt().tolist()
         return dict(zip(self.space.names, errors, strict=True)).get(name, 0.0)
 
-    def fitted(self, stage: _Stage, slope: float | None = None) -> "Joint":
+    def fitted(self, stage: Stage, slope: float | None = None) -> "Joint":
         """With `slope`, that is held, and so is the centre."""
         space = self.prior.space(self.mass, *self.offsets, slope=slope)
-        likelihoods = [band.likelihood for band in self.bands]
+        likelihoods: list[Likelihood] = [band.likelihood for band in self.bands]
+        likelihoods += [self.ties] if self.ties else []
         scene, quadratic = best_fit(likelihoods, space, self.scene, stage.calls, stage.tolerance)
         bands = [replace(band, scene=scene) for band in self.bands]
         slopes = self.slopes + (scene["gamma"].item(),) * (slope is None)
@@ -121,9 +124,7 @@ class Joint:
     def relaid(self, most: int) -> "Joint":
         return replace(self, bands=[band.relaid(most) for band in self.bands])
 
-    def refreshed(
-        self, foregrounds: Sequence[Foreground], stage: _Stage, spacing: float
-    ) -> "Joint":
+    def refreshed(self, foregrounds: Sequence[Foreground], stage: Stage, spacing: float) -> "Joint":
         rays = _MOST_RAYS * min(1.5 / len(self.bands), 1)
         bands = [
             band.refreshed(
@@ -137,10 +138,11 @@ class Joint:
         ]
         return replace(self, bands=bands)
 
-    def with_mass(self, mass: Mass) -> "Joint":
+    def with_mass(self, mass: Mass, start: Columns | None = None) -> "Joint":
         space = self.prior.space(mass, *self.offsets)
-        scene = space.scenes(space.points(self.scene))
-        return replace(self, bands=[band.with_mass(mass, scene) for band in self.bands])
+        scene = space.scenes(space.points(start or self.scene))
+        bands = [band.with_mass(mass, scene) for band in self.bands]
+        return replace(self, bands=bands, ties=self.ties and replace(self.ties, mass=mass))
 
 
 def coarse_model(
@@ -149,7 +151,7 @@ def coarse_model(
     """Still of the likeliest slope, and in binned pixels."""
     bands, grains = [_entered(start, field) for field in fields], [f.grain for f in fields]
     joint = Joint(bands, grains, prior, _offsets(fields), psf_error)
-    joint = joint.refreshed([band.foreground for band in bands], _COARSE, 2 * _SPACING)
+    joint = joint.refreshed([band.foreground for band in bands], _COARSE, 2 * SPACING)
     return joint.fitted(_COARSE, prior.likeliest_slope).relaid(_COARSE.gaussians)
 
 
@@ -157,12 +159,16 @@ def first_model(fields: Sequence[Field], coarse: Joint, reaches: list[float]) ->
     """Of each band within its reach of the lens, with the slope and the multipoles free."""
     foregrounds = []
     for field, band, reach in zip(fields, coarse.bands, reaches, strict=True):
-        cutout = _fine(field.cutout.circle(field.lens.centre, reach))
+        cutout = fine(field.cutout.circle(field.lens.centre, reach))
         foregrounds.append(band.foreground_in(cutout, reach + 0.5, neighbours_in(band)))
-    theta_e = coarse.scene["theta_e"].item()
-    mass = Mass().plus(*(Multipole(order, sigma * theta_e) for order, sigma in _MULTIPOLES.items()))
+    mass = with_multipoles(coarse.mass, coarse.scene)
     moved = replace(coarse, prior=replace(coarse.prior, centre=foregrounds[0].lens.centre))
-    return moved.with_mass(mass).refreshed(foregrounds, _FIRST, _SPACING).fitted(_FIRST)
+    return moved.with_mass(mass).refreshed(foregrounds, _FIRST, SPACING).fitted(_FIRST)
+
+
+def with_multipoles(mass: Mass, scene: Columns) -> Mass:
+    theta_e = scene["theta_e"].item()
+    return mass.plus(*(Multipole(order, sigma * theta_e) for order, sigma in _MULTIPOLES.items()))
 
 
 def restarted(first: Joint, coarse: Joint) -> Joint:
@@ -206,15 +212,15 @@ def last_model(joint: Joint) -> Joint:
     foregrounds, grains = zip(*map(_remeasured, joint.bands, joint.grains), strict=True)
     joint = replace(joint, grains=list(grains), slopes=joint.slopes[-1:])
     if possible := possible_satellites(foregrounds[0], joint.scene["theta_e"].item()):
-        joint = joint.refreshed(foregrounds, _FIRST, _SPACING).fitted(_FIRST)
+        joint = joint.refreshed(foregrounds, _FIRST, SPACING).fitted(_FIRST)
     for place, radius in possible:
-        heavier = joint.mass.plus(Satellite(joint.mass.n_satellites + 1, place, radius))
+        heavier = joint.mass.plus(Satellite(len(joint.mass.satellites) + 1, place, radius))
         tried = replace(joint, slopes=()).with_mass(heavier).fitted(_FIRST._replace(calls=10))
         doubted = replace(joint, unweighed=max(joint.unweighed, radius))
         joint = tried if tried.cost < joint.cost - _SATELLITE_GAIN else doubted
     sharp = max(map(_sharpness, joint.bands)) > _SHARP
     for stage in _LAST:
-        joint = joint.refreshed(foregrounds, stage, _FINE_SPACING if sharp else _SPACING)
+        joint = joint.refreshed(foregrounds, stage, FINE_SPACING if sharp else SPACING)
         joint = replace(joint, bands=[band.tolerant() for band in joint.bands]).fitted(stage)
     return joint
 
@@ -253,10 +259,10 @@ def extent(band: BandModel) -> float:
     return max(theta_e + 0.4, float((radius * arcs).max())) + 0.3 + 2 * band.likelihood.camera.blur
 
 
-def _fine(cutout: Cutout) -> Cutout:
+def fine(cutout: Cutout, most: int = _MOST_PIXELS) -> Cutout:
     """Binned only where pixels are too many, or far smaller than the PSF."""
     core = cutout.psf.core_sigma
-    factor = max(math.ceil(math.sqrt(int(cutout.good.sum()) / _MOST_PIXELS)), int(core / 1.5))
+    factor = max(math.ceil(math.sqrt(int(cutout.good.sum()) / most)), int(core / 1.5))
     return cutout.binned(factor, 2 if cutout.psf.supersampling > 1 and core < factor else 1)
 
 

@@ -5,7 +5,7 @@ from scipy.stats import chi2
 from torch import Tensor
 from torch.special import ndtri
 
-from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.cutout import Cutout, Unfit
 from sbi_lens.imaging.fit.coordinates import within_limits
 from sbi_lens.imaging.fit.refine import Model
 from sbi_lens.imaging.fit.target import Target
@@ -15,6 +15,8 @@ from sbi_lens.inference.least_squares import Mode
 from sbi_lens.runtime.columns import Columns
 
 NO_QUASAR, NO_ARCS = "no quasar images found", "no arcs found"
+NO_QUASAR_FOUND = f"{NO_QUASAR}. If the source is a galaxy, say so in column source_type"
+CANNOT_MAKE = "a power law with shear cannot make these images"
 _DEEPER = "Try a deeper or a bluer image"
 _SIMPLE = "Check the PSF, and mask what Sersic light cannot fit"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
@@ -24,9 +26,14 @@ _ODD = 1e-3
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
 _LEAST_EFFECTIVE_SHARE = 0.5
 _CONSTRAINTS = {
-    **dict.fromkeys(("rays", "positions"), "a power law with shear cannot make these images"),
+    **dict.fromkeys(("rays", "positions"), CANNOT_MAKE),
     "fluxes": "the images' fluxes are far from their magnifications",
 }
+
+
+def stop_at(fault: str | None) -> None:
+    if fault:
+        raise Unfit(fault)
 
 
 def pixel_fault(model: Model, allowed: float) -> str | None:

@@ -11,7 +11,7 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.parameters import Parameter, pair
-from sbi_lens.physics.light.gaussians import concentric, rounded
+from sbi_lens.physics.light.gaussians import concentric, mixture, rounded
 from sbi_lens.physics.mass.power_law import per_row
 from sbi_lens.runtime.columns import Columns, n_rows
 
@@ -145,3 +145,37 @@ class CompactSource(Source):
         u, v = rounded(x, y, scene["source_e1"], scene["source_e2"])
         fall = u.mul_(u).addcmul_(v, v).div_(per_row(scene["source_size"], x) ** 2).add_(1)
         return fall.mul_(fall).reciprocal_().mul_(self.peak)[:, None]
+
+
+@dataclass(frozen=True)
+class SmoothHost(Source):
+    """Gaussians of one shape around a quasar, whose flux is log-normal in their width.
+
+    Spreads of 0.5 and 1.2 in its ln come close to an exponential disc and to de Vaucouleurs's law.
+    """
+
+    flux: float  # the width of its prior
+    spacing: float  # of the rays, which must miss no Gaussian
+    positive = True
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (
+            Parameter("source_log_size", -1.7, 0.8, 0.4, -4.0, 0.3),
+            Parameter("source_spread", 0.8, 0.4, 0.3, 0.1, 1.6),
+            *pair("source_e1", "source_e2", 0j, 0.2, 0.2, -0.55, 0.55),
+        )
+
+    def gaussians(self, scene: Columns) -> tuple[Tensor, Tensor]:
+        """Their fluxes and widths, as (scenes, Gaussians)."""
+        size, spread = scene["source_log_size"][:, None], scene["source_spread"][:, None]
+        nodes = torch.linspace(-2.4, 1.8, 7).to(size)
+        widths = ((2 * (size + spread * nodes)).exp() + (0.3 * self.spacing) ** 2).sqrt()
+        return self.flux * (-(nodes**2) / 2).softmax(0).expand_as(widths), widths
+
+    def at(self, sight: Sight, x: Tensor, y: Tensor) -> Tensor:
+        scene = sight.single
+        x, y = x - per_row(scene["source_x"], x), y - per_row(scene["source_y"], y)
+        return mixture(x, y, scene["source_e1"], scene["source_e2"], *self.gaussians(scene))[
+            :, None
+        ]

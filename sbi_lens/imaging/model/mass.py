@@ -3,15 +3,15 @@
 import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import count, takewhile
+from dataclasses import dataclass, replace
+from itertools import chain, count, takewhile
 
 import torch
 from torch import Tensor
 
 from sbi_lens.imaging.model.parameters import Parameter, pair
 from sbi_lens.physics.mass.perturbers import multipole_deflection, sphere_deflection
-from sbi_lens.physics.mass.power_law import galaxy_deflection, linear, per_row
+from sbi_lens.physics.mass.power_law import galaxy_deflection, linear, per_row, squared
 from sbi_lens.physics.tiling import images_of
 from sbi_lens.runtime.columns import Columns
 
@@ -31,6 +31,14 @@ class MassComponent(ABC):
     @abstractmethod
     def deflection(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """At offsets from the centre of mass, of shape (scenes, ...)."""
+
+    def potential(self, scene: Columns, x: Tensor, y: Tensor) -> Tensor:
+        """One that grows as radius^n is position . deflection / n, by Euler's theorem."""
+        along_x, along_y = self.deflection(scene, x, y)
+        return (x * along_x + y * along_y) / self._power(scene, x)
+
+    def _power(self, scene: Columns, x: Tensor) -> Tensor | float:
+        return 1.0
 
     @abstractmethod
     def profile(self, values: Mapping[str, float]) -> Profile: ...
@@ -60,6 +68,9 @@ class PowerLaw(MassComponent):
     def deflection(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return galaxy_deflection(scene, x, y)[:2]
 
+    def _power(self, scene: Columns, x: Tensor) -> Tensor:
+        return 3 - per_row(scene["gamma"], x)
+
     def profile(self, values: Mapping[str, float]) -> Profile:
         shape = {name: values[name] for name in ("gamma", "e1", "e2")}
         return "EPL", {"theta_E": values["theta_e"]} | shape | _centre(values)
@@ -80,6 +91,9 @@ class Shear(MassComponent):
     def deflection(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         gamma1, gamma2 = per_row(scene["gamma1"], x), per_row(scene["gamma2"], x)
         return linear(x, y, gamma1, gamma2), linear(x, y, gamma2, -gamma1)
+
+    def _power(self, scene: Columns, x: Tensor) -> float:
+        return 2.0
 
     def profile(self, values: Mapping[str, float]) -> Profile:
         shear = {name: values[name] for name in ("gamma1", "gamma2")}
@@ -124,7 +138,13 @@ class Satellite(MassComponent):
 
     @property
     def _names(self) -> list[str]:
-        return [f"satellite{self.number}_{part}" for part in ("theta_e", "x", "y")]
+        kind = type(self).__name__.lower()
+        return [f"{kind}{self.number}_{part}" for part in ("theta_e", "x", "y")]
+
+    @property
+    def radius(self) -> str:
+        """The name of its Einstein radius."""
+        return self._names[0]
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -139,13 +159,45 @@ class Satellite(MassComponent):
         return {(self._names[1], self._names[2]): 1}
 
     def deflection(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        radius, own_x, own_y = (scene[name] for name in self._names)
-        x, y = x - per_row(own_x - scene["center_x"], x), y - per_row(own_y - scene["center_y"], y)
-        return sphere_deflection(radius, x, y)
+        return sphere_deflection(scene[self._names[0]], *self._offsets(scene, x, y))
+
+    def potential(self, scene: Columns, x: Tensor, y: Tensor) -> Tensor:
+        return per_row(scene[self._names[0]], x) * torch.hypot(*self._offsets(scene, x, y))
+
+    def _offsets(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        own_x, own_y = (scene[name] for name in self._names[1:])
+        return x - per_row(own_x - scene["center_x"], x), y - per_row(own_y - scene["center_y"], y)
 
     def profile(self, values: Mapping[str, float]) -> Profile:
         keys = ("theta_E", "center_x", "center_y")
         return "SIS", {key: values[name] for key, name in zip(keys, self._names, strict=True)}
+
+
+@dataclass(frozen=True)
+class Perturber(Satellite):
+    """A sphere far from the lens, whose Einstein radius is `expected` to within `error`.
+
+    Its pull at the lens's centre only shifts the source plane, and is left out, so that a source
+    behind the lens stays near 0.
+    """
+
+    error: float = 0.0
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        radius, *place = super().parameters
+        return replace(radius, mean=self.expected, sigma=self.error), *place
+
+    def pull(self, scene: Columns, like: Tensor) -> tuple[Tensor, Tensor]:
+        zero = torch.zeros_like(per_row(scene["theta_e"], like))
+        return super().deflection(scene, zero, zero)
+
+    def deflection(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        (along_x, along_y), pull = super().deflection(scene, x, y), self.pull(scene, x)
+        return along_x - pull[0], along_y - pull[1]
+
+    def potential(self, scene: Columns, x: Tensor, y: Tensor) -> Tensor:
+        return super().potential(scene, x, y) - linear(x, y, *self.pull(scene, x))
 
 
 @dataclass(frozen=True)
@@ -160,7 +212,8 @@ class Mass:
             return next(iter(part.spins))[0] in scene
 
         multipoles = filter(present, (Multipole(3), Multipole(4)))
-        return cls().plus(*multipoles, *takewhile(present, map(Satellite, count(1))))
+        spheres = (takewhile(present, map(kind, count(1))) for kind in (Satellite, Perturber))
+        return cls().plus(*multipoles, *chain(*spheres))
 
     def plus(self, *more: MassComponent) -> "Mass":
         return Mass((*self.components, *more))
@@ -170,8 +223,13 @@ class Mass:
         return tuple(parameter for part in self.components for parameter in part.parameters)
 
     @property
-    def n_satellites(self) -> int:
-        return sum(isinstance(part, Satellite) for part in self.components)
+    def satellites(self) -> list[Satellite]:
+        return [part for part in self.components if type(part) is Satellite]
+
+    def source_shift(self, scene: Columns) -> complex:
+        """For one scene: from where `shoot` lands a ray to where the whole deflection would."""
+        far = (part for part in self.components if isinstance(part, Perturber))
+        return -sum(torch.complex(*part.pull(scene, scene["theta_e"])).item() for part in far)
 
     def shoot(self, scene: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Where rays through (scenes, ...) positions land, from the centre of mass."""
@@ -181,6 +239,13 @@ class Mass:
             more_x, more_y = part.deflection(scene, x, y)
             along_x, along_y = along_x.add_(more_x), along_y.add_(more_y)
         return torch.sub(x, along_x, out=along_x), torch.sub(y, along_y, out=along_y)
+
+    def fermat_potential(self, scene: Columns, positions: Tensor, source: Tensor) -> Tensor:
+        """|position - source|^2 / 2 - potential, in square arcsec, at complex positions of shape
+        (scenes, images). Each scene's source is from its centre of mass."""
+        place = positions - torch.complex(scene["center_x"], scene["center_y"])[:, None]
+        potential = sum(part.potential(scene, place.real, place.imag) for part in self.components)
+        return squared(place - source[:, None]) / 2 - potential
 
     def landing(self, scene: Columns, positions: Tensor) -> Tensor:
         """`shoot` for one scene, and complex positions of any shape."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from sbi_lens.imaging.model.light import Sight, Source
+from sbi_lens.imaging.model.light import Sight, SmoothHost, Source
 from sbi_lens.physics.light.gaussians import along_axis, scattered
 from sbi_lens.physics.mass.power_law import per_row
 from sbi_lens.runtime.columns import batch_rows
@@ -152,19 +153,47 @@ class FlexibleSource(Source):
         before, after = (self.frame.places(s, *s.source_plane) for s in (sight, nudged))
         return after[0] - before[0], after[1] - before[1]
 
+    def gains(self, strengths: Tensor) -> Tensor:
+        """The factor on each basis image, were the grids to have these strengths."""
+        return (strengths / self.strengths)[self.levels]
+
     def tuned(self, root: Tensor, amplitudes: Tensor) -> "FlexibleSource":
         """With the strengths of most evidence, given the amplitudes' posterior under the present
         ones: its mean, and the Cholesky factor of its precision."""
         precision, eye = root @ root.T, torch.eye(len(root)).to(root)
         match, strengths = precision @ amplitudes.double(), self.strengths
         for _ in range(_TUNINGS):
-            gain = (strengths / self.strengths)[self.levels].double()
+            gain, own = self.gains(strengths).double(), slice(len(self.levels))
             root = torch.linalg.cholesky_ex((precision - eye) * gain * gain[:, None] + eye).L
             covariance = torch.cholesky_inverse(root)
             mean = covariance @ (gain * match)
-            change = evidence_update(self.levels, len(strengths), mean, covariance.diag())
+            change = evidence_update(self.levels, len(strengths), mean[own], covariance.diag()[own])
             strengths = (strengths * change).clamp(0.03, 3)
         return replace(self, strengths=strengths)
+
+
+@dataclass(frozen=True)
+class Host(FlexibleSource):
+    """A smooth galaxy around a quasar, as the last amplitude, and Gaussians for its departures.
+
+    Their prior is centred on no light. Alone, they would so leave the even part of a wide ring to
+    the lens galaxy, and the lopsided rest would call for too lopsided a lens.
+    """
+
+    smooth: SmoothHost
+
+    def at(self, sight: Sight, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([super().at(sight, x, y), self.smooth.at(sight, x, y)], 1)
+
+    def changes(self, sight: Sight, nudged: Sight, basis: Tensor, amplitudes: Tensor) -> Tensor:
+        own = self.smooth.changes(sight, nudged, basis[:, -1:], amplitudes[:, -1:])
+        return own.add_(super().changes(sight, nudged, basis, amplitudes))
+
+    def gradients(self, sight: Sight, basis: Tensor, amplitudes: Tensor) -> tuple[Tensor, Tensor]:
+        return super().gradients(sight, basis[:, :-1], amplitudes[:, :-1])
+
+    def gains(self, strengths: Tensor) -> Tensor:
+        return pad(super().gains(strengths), (0, 1), value=1.0)
 
 
 def _overlaps(rays: Tensor, nodes: Tensor, width: float) -> Tensor:

@@ -26,6 +26,16 @@ def concentric(x: Tensor, y: Tensor, e1: Tensor, e2: Tensor, widths: Tensor) -> 
     return ((u * u + v * v)[:, None] * fall).clamp_(min=_FAINTEST).exp2_()
 
 
+def mixture(x: Tensor, y: Tensor, e1: Tensor, e2: Tensor, fluxes: Tensor, widths: Tensor) -> Tensor:
+    """The summed brightness of concentric Gaussians, whose fluxes and widths are (scenes, n)."""
+    u, v = rounded(x, y, e1, e2)
+    squares, total = u.mul_(u).addcmul_(v, v), torch.zeros_like(u)
+    for flux, width in zip(fluxes.T, widths.T, strict=True):
+        fall = torch.mul(squares, per_row(_HALF / width**2, u), out=v).clamp_(min=_FAINTEST)
+        total.addcmul_(fall.exp2_(), per_row(flux / (2 * math.pi * width**2), u))
+    return total
+
+
 def scattered(x: Tensor, y: Tensor, centres: Tensor, widths: Tensor, peaks: Tensor) -> Tensor:
     """Round Gaussians at complex centres, as (centres, points). The exponents are one product."""
     powers = torch.stack([x * x + y * y, x, y, torch.ones_like(x)])

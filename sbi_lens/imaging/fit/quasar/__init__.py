@@ -1,0 +1,1 @@
+"""A lensed quasar with flexible light."""
