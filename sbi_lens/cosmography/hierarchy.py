@@ -4,6 +4,7 @@ Sheets of mass multiply a lens's delays and its squared dispersion alike, by lam
 Within a kernel, delays and dispersions y are linear in three Gaussian unknowns u of the lens: its
 slope, that factor and its anisotropy. With y = m + G u + noise, u of covariance P and noise of
 covariance N, the kernel's likelihood is the Gaussian N(y; m, G P G^T + N).
+A dispersion goes as the factor's root, and so is linearised where the lens's own data put that.
 """
 
 import math
@@ -125,8 +126,8 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
             miss = log_dd - lenses["dd_intercept"] - lenses["dd_slope"] * distance.log()
             total = total - 0.5 * precision * miss**2 - (precision > 0) * log_dd
     if "mu_lambda" in hyper and "dispersion" in columns:
-        scale = torch.sqrt(sheet * cosmology.source_distance_ratio(*redshifts)) * (1 - unsure / 8)
-        seen += _dispersions(hyper, lenses, scale, shift)
+        scale = torch.sqrt(sheet * cosmology.source_distance_ratio(*redshifts))
+        seen += _dispersions(hyper, lenses, scale, shift, _sheet_after(seen, spread, unsure))
     return _with_measurements(total, seen, [spread, unsure, torch.ones(())])
 
 
@@ -136,8 +137,19 @@ class _Measurement(NamedTuple):
     slopes: list[Tensor]  # a row of G, without any zeros at its end
 
 
+def _sheet_after(
+    delays: list[_Measurement], spread: Tensor, unsure: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance of the factor's relative offset, given any delay."""
+    if not delays:
+        return 0 * unsure, unsure
+    miss, noise, (trend, delay) = delays[0]
+    gain = unsure * delay / (noise + spread * trend**2 + unsure * delay**2)
+    return gain * miss, unsure * (1 - gain * delay)
+
+
 def _dispersions(
-    hyper: Columns, lenses: Columns, scale: Tensor, shift: Tensor
+    hyper: Columns, lenses: Columns, scale: Tensor, shift: Tensor, sheet: tuple[Tensor, Tensor]
 ) -> list[_Measurement]:
     """As combinations whose errors are independent and 1. The apertures' axis comes first here."""
     factor, scatter = _anisotropy(hyper, lenses["anisotropy_curve"][:, 0])
@@ -150,7 +162,16 @@ def _dispersions(
         torch.einsum("lij,jrlk->irlk", lenses["whitening"][:, 0], values)
         for values in (expected, expected * trend, expected * scatter)
     )
-    parts = zip(sigma_v - white, to_slope, white / 2, to_orbits, strict=True)
+    (offset, variance), power = sheet, white.square().sum(0) + 1e-12
+    ratio = (sigma_v * white).sum(0) / power
+    unsure = 4 * (1 + to_orbits.square().sum(0)) / power
+    gain = variance / (variance + unsure * ratio.square().clamp(min=0.1))
+    offset = (offset + gain * (ratio.square() - 1 - offset)).clamp(min=-0.95)
+    # To second order about that offset, the mean root is this, and the rest is linear.
+    root = (1 + offset).sqrt() * (1 - (variance * (1 - gain) / (1 + offset) ** 2).clamp(max=1) / 8)
+    to_sheet = white * (root / (2 + 2 * offset))
+    miss = sigma_v - white * root + to_sheet * offset
+    parts = zip(miss, to_slope * root, to_sheet, to_orbits * root, strict=True)
     return [_Measurement(miss, 1.0, slopes) for miss, *slopes in parts]
 
 

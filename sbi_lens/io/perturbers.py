@@ -28,7 +28,7 @@ def _needed(found: Collection[str]) -> dict[str, str]:
 
 
 def perturbers_in(read: Parsed, lens_of: np.ndarray) -> list[list[dict[str, float]]]:
-    """For each row of a catalogue, the rows of its file. One that several bands name counts once."""
+    """For each row of a catalogue, its file's rows. One that several bands name counts once."""
     files = read.values.get(COLUMN, np.full(len(lens_of), ""))
     again = pd.DataFrame({"lens": lens_of, "file": files}).duplicated().to_numpy()
     return [

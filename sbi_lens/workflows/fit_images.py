@@ -15,7 +15,7 @@ from sbi_lens.cosmography.joint_fit import TooFewDraws
 from sbi_lens.cosmography.lens_files import ARRAYS, RECEIPTS, SETTINGS, LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.imaging.fit.settings import Method, Tolerances
+from sbi_lens.imaging.fit.settings import MORE_DRAWS, Method, Tolerances
 from sbi_lens.io.image_catalogue import ImageCatalogue, read_image_catalogue
 from sbi_lens.io.tables import TableLike
 from sbi_lens.runtime.blocks import Receipt, map_blocks
@@ -28,7 +28,6 @@ from sbi_lens.workflows.unblind import RESULT, publish, withdraw
 
 # Fewer lenses than these are done before a cluster would have started.
 _CLUSTER_MOCKS, _CLUSTER_CUTOUTS = 24, 4
-_MORE_DRAWS = (4, 16)  # times as many, for lenses whose draws the joint fit finds too few
 
 
 def fit_images(
@@ -116,7 +115,7 @@ def fit_images(
             output.write(MARK, NOTICE)
         if is_blinded(folder):
             job.files.rewrite(job.files.finished(len(rows)))
-        for factor in _MORE_DRAWS:
+        for factor in MORE_DRAWS:
             try:
                 return publish(fitted(job, missing), output)
             except TooFewDraws as error:
@@ -125,8 +124,7 @@ def fit_images(
                 withdraw(output)
                 for row in error.lenses:
                     job.files.forget(row)
-            more = {name: factor * value for name, value in settings.sampling}
-            sampling = settings.sampling.model_copy(update=more)
+            sampling = settings.sampling.times(factor)
             job = replace(job, settings=settings.model_copy(update={"sampling": sampling}))
         return publish(fitted(job, missing), output)
 

@@ -120,6 +120,7 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
     values: dict[str, Any] = {
         "n_images": best["image_x"].shape[1],
         "quasar": int("image_mag" in best),
+        "light": "sersic" if "host_mag" in best else "flexible",
     }
     values |= fit.diagnostics | ({"bands": " ".join(fitted)} if any(fitted) else {})
     receipt["values"] = values | _medians(draws, errors=fit.status == OK)

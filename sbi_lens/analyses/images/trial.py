@@ -14,11 +14,12 @@ from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hubble import SingleLens
 from sbi_lens.cosmography.hyper import EXPANSION
-from sbi_lens.cosmography.joint_fit import fit_jointly
+from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit.fitter import LensFitter
 from sbi_lens.imaging.fit.lens_fit import LensFit
+from sbi_lens.imaging.fit.settings import MORE_DRAWS
 from sbi_lens.imaging.mocks.cutouts import mock_cutout, mock_values
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.imaging.model.scene import SHAPES
@@ -56,24 +57,40 @@ class ImageTrial(Trial):
         fitter = LensFitter(networks, self.options.method, settings.prior, model, settings.sampling)
         mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
         rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")
-        alone = SingleLens(model)
+        alone, scenes = SingleLens(model), list(split(mocks, 1))
         lenses = {name: np.full((3, n_rows(mocks)), np.nan) for name in ("theta_e", "gamma")}
-        evidence, statuses = [], []
-        for row, mock in enumerate(split(mocks, 1)):
+        evidence, statuses = dict[int, Evidence](), [""] * len(scenes)
+
+        def fit_lens(row: int, factor: int) -> None:
+            seen = Observation((mock_cutout(simulator, scenes[row]),))
             try:
-                fit = fitter(Observation((mock_cutout(simulator, mock),)), random)
+                fit = replace(fitter, sampling=settings.sampling.times(factor))(seen, random)
             except (RuntimeError, ValueError) as error:  # as in a survey, it stops no other lens
                 fit = LensFit(f"failed: {error}")
-            statuses.append(fit.status)
+            statuses[row] = fit.status
+            evidence.pop(row, None)
             if fit.status != OK:
-                continue
+                return
             for name, found in lenses.items():
-                found[:, row] = _scored(fit.draws[name].numpy(), mock[f"true_{name}"].item())
+                found[:, row] = _scored(fit.draws[name].numpy(), scenes[row][f"true_{name}"].item())
             distance = Distance.of_lens(rows[row], fit.draws) if "ddt_model" in fit.draws else None
             if not distance or alone.allows(distance):
                 values = rows[row] | {"name": str(row + 1)}
-                evidence.append(Evidence(values, distance, fit.draws, settings.prior))
-        posterior = fit_jointly(evidence, model, settings.prior.gamma, random, DRAWS)
+                evidence[row] = Evidence(values, distance, fit.draws, settings.prior)
+
+        wanting = list(range(len(scenes)))
+        for factor in (1, *MORE_DRAWS):
+            for row in wanting:
+                fit_lens(row, factor)
+            try:
+                posterior = fit_jointly(
+                    [*evidence.values()], model, settings.prior.gamma, random, DRAWS
+                )
+                break
+            except TooFewDraws as error:
+                if factor == MORE_DRAWS[-1]:
+                    raise
+                wanting = [[*evidence][index] for index in error.lenses]
         if not evidence or not posterior.draws:
             raise InputError("No lens gave anything to fit jointly.")
         # A power law's H0 is not meant to be right where there is a sheet.

@@ -126,7 +126,7 @@ def _source(band: BandModel, shift: complex) -> Columns:
     flux = 2 * math.pi * widths**2 * source.peaks * amplitudes[: len(widths)]
     parts = [listed(flux, widths, centres, shape)]
     if isinstance(source, Host):
-        (flux,), (widths,) = source.smooth.gaussians(scene)
+        flux, widths = source.smooth.gaussians(scene)
         shape = complex(scene["source_e1"].item(), scene["source_e2"].item())
         parts.append(listed(flux * amplitudes[-1], widths, point(scene, "source"), shape))
     return concatenate(parts)

@@ -22,6 +22,7 @@ from sbi_lens.imaging.model.source import FlexibleSource, Host, evidence_update
 from sbi_lens.runtime.columns import Columns, batch_rows
 
 _PSF_REACH = (0.8, 6.0)  # the larger of so many arcsec and core sigmas; wings beyond are smooth
+_HOST_PSF_REACH = 2.0  # arcsec; in a smooth ring, the slope rests on faint wings
 _FINEST = 0.018  # arcsec, for the source's Gaussians
 _BLANK_SHARE = 0.35  # of the rays, which are taken to miss the source
 _ONE_IMAGE = 0.8  # Einstein radii in the source plane, beyond which no counter-image would show
@@ -29,7 +30,8 @@ _TOLERATED = 3.5  # sigma, above which a patch of residuals loses weight
 
 
 def arc_camera(cutout: Cutout, spacing: float) -> Camera:
-    reach = max(_PSF_REACH[0] / cutout.pixel_scale, _PSF_REACH[1] * cutout.psf.core_sigma)
+    least = _HOST_PSF_REACH if cutout.quasar else _PSF_REACH[0]
+    reach = max(least / cutout.pixel_scale, _PSF_REACH[1] * cutout.psf.core_sigma)
     return replace(cutout, psf=cutout.psf.within(reach)).camera_with(spacing=spacing, margin=0.0)
 
 

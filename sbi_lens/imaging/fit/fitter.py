@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class LensFitter:
     prior: ScenePrior
     tolerances: Tolerances
     sampling: LensSampling
-    flexible: bool = False  # whether a galaxy's light is, or else Sersic
+    flexible: bool = False  # whether the light is, or else Sersic
 
     @torch.inference_mode()
     def __call__(self, observation: Observation, random: Random) -> LensFit:
@@ -59,18 +60,23 @@ class LensFitter:
 
     def _fit(self, whole: Observation, cutout: Cutout, quasar: bool, random: Random) -> LensFit:
         prior = self.prior.model_copy(update={"quasar": quasar})
-        if self.flexible and quasar:
-            bands = whole.led_by([band is cutout for band in whole.bands].index(True))
-            return fit_quasar(bands, prior, self.tolerances, self.sampling, random)
-        if self.flexible:
+        sersic_fit = partial(self._with_sersic_light, prior, whole.theta_e_guess, random)
+        if not self.flexible:
+            return sersic_fit(cutout)
+        if not quasar:
             return fit_arcs(whole, prior, self.tolerances, self.sampling, random)
+        bands = whole.led_by([band is cutout for band in whole.bands].index(True))
+        return fit_quasar(bands, prior, self.tolerances, self.sampling, random, sersic_fit)
+
+    def _with_sersic_light(
+        self, prior: ScenePrior, guess: float | None, random: Random, cutout: Cutout
+    ) -> LensFit:
         from sbi_lens.imaging.fit.sersic import SersicFitter  # sbi takes seconds to import
 
-        prior = with_small_lenses(prior) if quasar else prior
-        fitter = SersicFitter(
-            self.estimator(quasar), self.method, prior, self.tolerances, self.sampling
-        )
-        return replace(fitter(cutout, whole.theta_e_guess, random), prior=prior if quasar else None)
+        prior = with_small_lenses(prior) if prior.quasar else prior
+        network = self.estimator(prior.quasar)
+        fitter = SersicFitter(network, self.method, prior, self.tolerances, self.sampling)
+        return replace(fitter(cutout, guess, random), prior=prior)
 
 
 def _sets_images_aside(galaxy: LensFit) -> bool:

@@ -1,6 +1,6 @@
 """What a fit of one lens assumes besides its prior, and how long it samples."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -17,6 +17,9 @@ class Tolerances(Settings):
     max_chi2: float = Field(1.5, ge=1)  # per pixel, for a lens to be ok
 
 
+MORE_DRAWS = (4, 16)  # times as many, for lenses whose draws are too few to reweight
+
+
 class LensSampling(Settings):
     effective_draws: int = Field(200, ge=50, le=100_000)
     max_renders: int = Field(30_000, ge=1000)
@@ -25,3 +28,6 @@ class LensSampling(Settings):
     def draws(self) -> int:
         """How many are kept."""
         return 5 * self.effective_draws // 2
+
+    def times(self, factor: int) -> Self:
+        return self.model_copy(update={name: factor * value for name, value in self})

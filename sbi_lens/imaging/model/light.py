@@ -1,5 +1,6 @@
 """Components of light. Each gives basis images, whose amplitudes the likelihood solves for."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,8 @@ from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.parameters import Parameter, pair
-from sbi_lens.physics.light.gaussians import concentric, mixture, rounded
-from sbi_lens.physics.mass.power_law import per_row
+from sbi_lens.physics.light.gaussians import concentric, decomposed, rounded
+from sbi_lens.physics.mass.power_law import per_row, power
 from sbi_lens.runtime.columns import Columns, n_rows
 
 
@@ -149,33 +150,39 @@ class CompactSource(Source):
 
 @dataclass(frozen=True)
 class SmoothHost(Source):
-    """Gaussians of one shape around a quasar, whose flux is log-normal in their width.
+    """A Sersic profile around a quasar, with its cusp rounded off within a ray's spacing.
 
-    Spreads of 0.5 and 1.2 in its ln come close to an exponential disc and to de Vaucouleurs's law.
+    The quasar's images take up the light that is so lost.
     """
 
-    flux: float  # the width of its prior
-    spacing: float  # of the rays, which must miss no Gaussian
+    flux: float  # about the width of its prior
+    spacing: float
     positive = True
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         return (
-            Parameter("source_log_size", -1.7, 0.8, 0.4, -4.0, 0.3),
-            Parameter("source_spread", 0.8, 0.4, 0.3, 0.1, 1.6),
+            Parameter("source_log_size", -1.3, 0.8, 0.4, -3.7, 0.7),
+            Parameter("source_log_index", 0.7, 0.7, 0.4, -0.9, 1.9),
             *pair("source_e1", "source_e2", 0j, 0.2, 0.2, -0.55, 0.55),
         )
 
-    def gaussians(self, scene: Columns) -> tuple[Tensor, Tensor]:
-        """Their fluxes and widths, as (scenes, Gaussians)."""
-        size, spread = scene["source_log_size"][:, None], scene["source_spread"][:, None]
-        nodes = torch.linspace(-2.4, 1.8, 7).to(size)
-        widths = ((2 * (size + spread * nodes)).exp() + (0.3 * self.spacing) ** 2).sqrt()
-        return self.flux * (-(nodes**2) / 2).softmax(0).expand_as(widths), widths
+    def _profile(self, scene: Columns, squares: Tensor) -> Tensor:
+        """At squared radii of shape (scenes, ...), which it overwrites."""
+        size, index = (per_row(scene[f"source_log_{k}"], squares) for k in ("size", "index"))
+        steep = 2 * index.exp() - 1 / 3
+        level = math.log(self.flux / 15) - 2 * size - index / 2 + steep
+        rounded_off = squares.add_((0.25 * self.spacing) ** 2)
+        scaled = power(rounded_off, 0.5 / index.exp(), steep.log() - size / index.exp())
+        return scaled.neg_().add_(level).clamp_(min=-30).exp_()
 
     def at(self, sight: Sight, x: Tensor, y: Tensor) -> Tensor:
         scene = sight.single
         x, y = x - per_row(scene["source_x"], x), y - per_row(scene["source_y"], y)
-        return mixture(x, y, scene["source_e1"], scene["source_e2"], *self.gaussians(scene))[
-            :, None
-        ]
+        u, v = rounded(x, y, scene["source_e1"], scene["source_e2"])
+        return self._profile(scene, u.mul_(u).addcmul_(v, v))[:, None]
+
+    def gaussians(self, scene: Columns) -> tuple[Tensor, Tensor]:
+        """For one scene: the fluxes and widths of concentric Gaussians that sum to it."""
+        radii = torch.logspace(-2.7, 0.8, 200).to(scene["source_x"])
+        return decomposed(radii, self._profile(scene, radii[None] ** 2)[0])

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
 from sbi_lens.physics.mass.power_law import per_row
@@ -26,14 +27,13 @@ def concentric(x: Tensor, y: Tensor, e1: Tensor, e2: Tensor, widths: Tensor) -> 
     return ((u * u + v * v)[:, None] * fall).clamp_(min=_FAINTEST).exp2_()
 
 
-def mixture(x: Tensor, y: Tensor, e1: Tensor, e2: Tensor, fluxes: Tensor, widths: Tensor) -> Tensor:
-    """The summed brightness of concentric Gaussians, whose fluxes and widths are (scenes, n)."""
-    u, v = rounded(x, y, e1, e2)
-    squares, total = u.mul_(u).addcmul_(v, v), torch.zeros_like(u)
-    for flux, width in zip(fluxes.T, widths.T, strict=True):
-        fall = torch.mul(squares, per_row(_HALF / width**2, u), out=v).clamp_(min=_FAINTEST)
-        total.addcmul_(fall.exp2_(), per_row(flux / (2 * math.pi * width**2), u))
-    return total
+def decomposed(radii: Tensor, brightness: Tensor) -> tuple[Tensor, Tensor]:
+    """The fluxes and widths of concentric Gaussians that sum to a falling profile."""
+    widths, weights = radii[::7], 1 / (brightness + 1e-4 * brightness[0])
+    design = torch.exp(-0.5 * (radii[:, None] / widths) ** 2) * weights[:, None]
+    peaks = nnls(design.cpu().numpy(), (brightness * weights).cpu().numpy(), maxiter=1000)[0]
+    fluxes = 2 * math.pi * widths**2 * widths.new_tensor(peaks)
+    return fluxes[fluxes > 0], widths[fluxes > 0]
 
 
 def scattered(x: Tensor, y: Tensor, centres: Tensor, widths: Tensor, peaks: Tensor) -> Tensor:

@@ -147,14 +147,17 @@ def _best(points: Points, required: list[int]) -> Configuration:
     share = (points.fluxes / fluxes.nanmean(1, keepdim=True)).clamp(max=1)
     prices = _LEFT_OUT * starlike.maximum(share / 2) * share**0.4 * spare
     cost += (prices * torch.where(indices[:, -1:] == every, _AS_LENS, 1.0)).sum(1)
-    cost += _NO_STAR * (1 - chosen(starlike)[:, :-1]).nansum(1) + _THREE * (count == 3)
+    cost += _NO_STAR * (
+        1 - chosen(starlike)[:, :-1].maximum(chosen(points.fluxes)[:, :-1] / points.fluxes.max())
+    ).nansum(1) + _THREE * (count == 3)
     brightest = (points.haloes * spare).amax(1)
     own = (chosen(points.haloes)[:, -1] / brightest).nan_to_num(0.0).sqrt()
     cost += _NO_GALAXY * (1 - own) * (brightest > 0)
     rows = cost.nan_to_num(math.inf).argsort()[:_SOLVED]
     scenes = take(scenes, rows)
     predicted = solve(scenes)[0]
-    cost = cost[rows] + _ABSENT * _mismatch(scenes, predicted, images[rows])
+    # A double hardly fixes its lens, which may so predict images that another would not.
+    cost = cost[rows] + _ABSENT * (count[rows] - 1) * _mismatch(scenes, predicted, images[rows])
     best = int(cost.nan_to_num(math.inf).argmin())
     kept = choices[int(rows[best])][:-1]
     return Configuration(

@@ -83,7 +83,16 @@ class MassPosterior:
         return torch.cat(parts, 1)
 
     def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
-        return -self.residuals(points).square().sum(1) / 2, points
+        """With Jeffreys's factor, the root of the curvature's determinant.
+
+        A steeper lens magnifies less, and so leaves more room for the quasar's place and for its
+        own shape. Priors that are wider than real lenses would turn that room into a bias.
+        """
+        nudges = self.space.nudges / 100
+        rows = points[:, None] + torch.cat([0 * nudges[None], nudges.diag()])
+        found = self.residuals(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+        slopes = found[:, 1:] - found[:, :1]
+        return (torch.logdet(slopes @ slopes.mT) - found[:, 0].square().sum(1)) / 2, points
 
     def correction(self, points: Tensor) -> Tensor:
         return log_weights(self.space.scenes(points), self.prior)

@@ -84,9 +84,7 @@ def with_satellites(joint: Joint, only: list[complex] | None) -> Joint:
             known = (radius for at, radius in radii.items() if abs(at - place) < _SAME_PLACE)
             scene[part.radius] = next(
                 known,
-                torch.full_like(
-                    scene["theta_e"], float(__import__("os").environ.get("S0", 0)) * expected
-                ),
+                torch.full_like(scene["theta_e"], expected / 2),
             )
             mass = mass.plus(part)
     return joint.with_mass(mass, scene)

@@ -51,19 +51,27 @@ def best_model(joint: Joint, astrometry: float) -> Joint:
 
 
 def _advanced(joint: Joint, step: _Step, astrometry: float) -> Joint:
-    kept = weighing(joint) if step.prune else None
+    kept, claimed = weighing(joint) if step.prune else None, _claimed_error(joint)
     rebuilt = (_rebuilt(*each, step.search) for each in zip(joint.bands, joint.grains, strict=True))
     foregrounds, grains = zip(*rebuilt, strict=True)
     lead, stage = foregrounds[0], _suited(step.stage, joint.bands[0], foregrounds[0].roughness)
     joint = joint.refreshed(foregrounds, stage, step.spacing)
     joint = replace(joint, bands=[band.tolerant() for band in joint.bands], grains=list(grains))
     # A faint host would lead the slope astray, and all else would then adapt to that.
-    formal = _FORMAL_SLOPE / host_clarity(joint)
+    formal = claimed or _FORMAL_SLOPE / host_clarity(joint)
     trust = formal / math.hypot(formal, slope_error(joint))
     ties = Ties.of(lead.quasar, joint.mass, astrometry, joint.prior.stated.flux_scatter)
     prior = replace(joint.prior, centre=lead.lens.centre, slope_trust=trust)
     joint = with_satellites(replace(joint, prior=prior, ties=ties), kept)
     return joint.fitted(stage, None if step.free else prior.likeliest_slope)
+
+
+def _claimed_error(joint: Joint) -> float | None:
+    """Of the slope, from the data alone, if it was free in the last fit."""
+    if not joint.slopes or not (error := joint.formal_error("gamma")):
+        return None
+    prior = joint.space.sigma[joint.space.names.index("gamma")].item()
+    return max(error**-2 - prior**-2, 1.0) ** -0.5
 
 
 def _rebuilt(band: BandModel, last: Grain, search: bool) -> tuple[Foreground, Grain]:
