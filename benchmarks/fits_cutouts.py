@@ -2,6 +2,7 @@
 
 import numpy as np
 from astropy.io import fits
+from astropy.wcs import WCS
 
 import sbi_lens
 
@@ -12,6 +13,16 @@ def save_files(folder, name, **arrays):
     for part, pixels in arrays.items():
         fits.writeto(paths[part], np.asarray(pixels), overwrite=True)
     return {part: str(path) for part, path in paths.items()}
+
+
+def on_sky(cells, turn, scale):
+    """Gives the image a WCS in which x runs along `turn`, from east through north."""
+    wcs = WCS(naxis=2)
+    wcs.wcs.ctype, wcs.wcs.crval = ["RA---TAN", "DEC--TAN"], [150, 60]
+    wcs.wcs.crpix = [(fits.getval(cells["image"], "NAXIS1") + 1) / 2] * 2
+    wcs.wcs.cd = scale / 3600 * np.array([[turn.real, -turn.imag], [turn.imag, turn.real]])
+    fits.writeto(cells["image"], fits.getdata(cells["image"]), wcs.to_header(), overwrite=True)
+    return cells | {"pixel_scale": scale}
 
 
 def quasar_cells(x, y, delays):

@@ -15,7 +15,7 @@ import pandas as pd
 from fits_cutouts import save_files
 from lenstronomy.LensModel.lens_model import LensModel
 from lenstronomy.LightModel.light_model import LightModel
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import affine_transform, gaussian_filter
 from scipy.signal import fftconvolve
 
 import sbi_lens
@@ -37,11 +37,16 @@ def shine(parts, x, y):
     return LightModel(["SERSIC_ELLIPSE"] * len(parts)).surface_brightness(x, y, parts)
 
 
+def moved(star, corner, shape):
+    return affine_transform(star, np.ones(2), -corner, shape, mode="grid-constant")
+
+
 @dataclass
 class Lens:
     mass: list  # pairs of lenstronomy's name and keywords
     light: list
     source: list
+    points: tuple = ()  # a quasar's images, as pairs of a position and a flux
 
     @classmethod
     def drawn(cls, rng, theta_e=None, neighbours=0):
@@ -92,16 +97,21 @@ class Lens:
         light = shine(self.light, sky.real, sky.imag) + shine(self.source, *bent)
         star = hst_like(2 * scale / FINE)  # at half the wavelength
         cut = len(star) // 2 - (FINE * min(25, len(star) // FINE // 2 * 2 - 1)) // 2
-        star = star[cut:-cut, cut:-cut]
+        whole, star = star, star[cut:-cut, cut:-cut]
 
         def binned(fine):
             return fine.reshape(len(fine) // FINE, FINE, -1, FINE).sum((1, 3))
 
         true, stated = (gaussian_filter(star, w * seeing / 2.355 * FINE / scale) for w in (1.2, 1))
         light = light.reshape(len(along), -1) * (scale / FINE) ** 2
-        clean = binned(fftconvolve(light, true / true.sum(), "same"))[
-            MARGIN:-MARGIN, MARGIN:-MARGIN
-        ]
+        light = fftconvolve(light, true / true.sum(), "same")
+        whole = gaussian_filter(whole, 1.2 * seeing / 2.355 * FINE / scale) / true.sum()
+        for position, flux in self.points:
+            at = ((position - shift) / turn - (1 + 1j) * along[0]) * FINE / scale
+            light += flux * moved(
+                whole, np.array([at.imag, at.real]) - len(whole) // 2, light.shape
+            )
+        clean = binned(light)[MARGIN:-MARGIN, MARGIN:-MARGIN]
         noise = np.sqrt((SKY_NOISE * scale) ** 2 / 16 + clean.clip(0) / EXPOSURE)
         grain = gaussian_filter(rng.normal(size=clean.shape), DRIZZLING)
         image = clean + noise * grain / grain.std()

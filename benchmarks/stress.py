@@ -63,11 +63,12 @@ def lenses_of(kind, folder, n):
 
 
 def main(folder, n=30):
+    plain = np.nan
     for kind in KINDS:
         place = Path(folder, kind.replace(" ", "-")).absolute()
         table = pd.DataFrame(lenses_of(kind, place, int(n)))
         if not (place / "fit/summary.json").exists():
-            sbi_lens.fit_images(table, out=place / "fit", workers=0)
+            sbi_lens.fit_images(table, out=place / "fit")
         result = sbi_lens.load_result(place / "fit")
         errors = result.lenses["gamma"] - table["true_gamma"]
         pull = np.sqrt(np.mean((errors / result.lenses["gamma_err"]) ** 2))
@@ -76,7 +77,11 @@ def main(folder, n=30):
         if "h0" in result.parameters:
             h0, sigma = result.parameters["h0"]["median"], result.posterior.sigma("h0")
             line += f"  H0 {h0 / TRUE_H0 - 1:+.1%} ± {sigma / TRUE_H0:.1%}"
-        print(line, flush=True)
+            plain = h0 if kind == "none" else plain
+            line += f", {h0 / plain - 1:+.1%} from none"
+        print(
+            line + f"  Sersic light {(result.lenses['light'] == 'sersic').mean():.0%}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -48,13 +48,14 @@ def fit_jointly(
     variables = ({"h0": settings.h0} if distances else {}) | variables
     hierarchy = Hierarchy.of(lenses, settings.anisotropy)
 
-    def sampled(variables: dict[str, Variable]) -> Posterior:
+    def sampled(variables: dict[str, Variable], checked: list[Evidence] = lenses) -> Posterior:
         prior = Prior(variables)
-        return _sample(hierarchy, lenses, prior, draws, random) if prior.free else Posterior({})
+        return _sample(hierarchy, checked, prior, draws, random) if prior.free else Posterior({})
 
-    power_law = Posterior({}) if dispersions and not distances else sampled(variables)
     if not dispersions:
-        return power_law
+        return sampled(variables)
+    # Where sheets scatter, power laws fit no lens well. That must not stop the fit that frees them.
+    power_law = sampled(variables, []) if distances else Posterior({})
     free = sampled(variables | {name: getattr(settings, name) for name in settings.of_dispersions})
     if not distances:
         return free

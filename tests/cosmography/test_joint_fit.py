@@ -95,6 +95,16 @@ def test_dispersions_show_a_mass_sheet_and_lenses_without_delays_help():
     assert helped.sigma("h0") < 0.65 * alone.sigma("h0")
 
 
+def test_a_wide_scatter_of_sheets_is_recovered_from_precise_lenses():
+    """A dispersion is then far from linear in the sheet."""
+    universe = {"mu_lambda": 0.8, "sigma_lambda": 0.25, "sigma_v_err": 0.02, "slope_error": 0.01}
+    known = {"mu_anisotropy": 0.0, "sigma_anisotropy": 0.0, "population": ()}
+    posterior = fit(survey(100, **universe)[0], **known)
+    assert posterior.sigma("h0") < 0.5
+    for name, truth in (("h0", 70), ("mu_lambda", 0.8), ("sigma_lambda", 0.25)):
+        assert abs(pull(posterior, name, truth)) < 2.5
+
+
 def test_the_optional_populations_are_those_of_the_mocks():
     lenses = survey(150, timed=False)[0]
     posterior = fit(lenses, population=("theta_e", "ellipticity", "shear"))

@@ -155,7 +155,7 @@ def test_cosmic_rays_and_dead_pixels_are_found_and_stars_are_not(seed, sigma):
 def test_gauss_newton_follows_a_curved_valley_to_a_limit_within_its_calls():
     calls = []
 
-    def rosenbrock(points):
+    def rosenbrock(points, _):
         calls.append(len(points))
         x, y = points.T
         residuals = torch.stack([10 * (y - x**2), 1 - x], 1)[..., None]

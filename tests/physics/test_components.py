@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbi_lens.imaging.model.mass import Mass, Multipole, PowerLaw, Satellite, Shear
+from sbi_lens.imaging.model.mass import Mass, Multipole, Perturber, PowerLaw, Satellite, Shear
 from sbi_lens.imaging.model.scene import turned
 from sbi_lens.physics.lens_equation import find_images
 from sbi_lens.physics.light.gaussians import concentric, scattered
@@ -61,6 +61,21 @@ def test_a_scene_turns_with_its_frame(seed, angle, mirrored):
     after = Mass.of(scene).landing(turned(scene, turn, mirrored), moved(places))
     assert Mass.of(scene) == Mass(EVERY)
     assert (after - moved(Mass(EVERY).landing(scene, places))).abs().max() < 1e-9
+
+
+@given(seed=seeds)
+def test_fermat_potentials_differ_as_in_lenstronomy_whatever_a_perturber_shifts(seed):
+    rng, parts = np.random.default_rng(seed), (*EVERY, Perturber(1))
+    values = drawn(rng)[0]
+    values |= {"perturber1_theta_e": 0.7, "perturber1_x": 4.0, "perturber1_y": rng.normal()}
+    scene = {name: torch.tensor([value], dtype=torch.float64) for name, value in values.items()}
+    places, source, mass = rng.normal(0, 1, (4, 2)) @ [1, 1j], 0.1 - 0.2j, Mass.of(scene)
+    found = mass.fermat_potential(scene, torch.tensor(places)[None], torch.tensor([source]))[0]
+    source += complex(values["center_x"], values["center_y"]) + mass.source_shift(scene)
+    model, keywords = theirs(parts, values)
+    expected = model.fermat_potential(places.real, places.imag, keywords, source.real, source.imag)
+    assert mass == Mass(parts)
+    assert found.diff().numpy() == pytest.approx(np.diff(expected), abs=1e-6)
 
 
 def test_the_solver_finds_every_image_that_lenstronomy_does():

@@ -19,6 +19,7 @@ from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.simulator import simulate_rows
 
 QUICK = sbi_lens.ImageConfig(sampling={"effective_draws": 80})
+SERSIC = sbi_lens.ImageConfig(sampling=QUICK.sampling, prior={"light": 0.0})
 SCENE = {
     "theta_e": 0.9,
     "gamma": 2.05,
@@ -87,7 +88,7 @@ def test_delays_with_a_covariance_give_one_distance_from_any_image(lens, tmp_pat
     turned = {k: v for k, v in plain.items() if not k.startswith("dt_")} | {"dt_b": 0.0}
     turned |= dict(zip(("dt_a", "dt_c", "dt_d"), delays, strict=True))
     turned |= {"name": "from B", "dt_covariance": tmp_path / "delays.txt"}
-    result = fit([plain, turned], tmp_path / "fit")
+    result = fit([plain, turned], tmp_path / "fit", config=SERSIC)
     for name in ("ddt_model", "ddt_model_err"):
         first, second = (np.median(result.draws(row)[name]) for row in (0, 1))
         assert second == pytest.approx(first, rel=0.003)
@@ -111,7 +112,9 @@ def test_radial_bins_stay_with_a_fitted_lens(lens, tmp_path):
     bins |= {"aperture_inner_radius": [0, 0.5], "aperture_radius": [0.5, 1.2]}
     pd.DataFrame(bins).to_csv(tmp_path / "bins.csv", index=False)
     result = fit(
-        [lens.row(tmp_path, "A") | {"kinematics": tmp_path / "bins.csv"}], tmp_path / "fit"
+        [lens.row(tmp_path, "A") | {"kinematics": tmp_path / "bins.csv"}],
+        tmp_path / "fit",
+        config=SERSIC,
     )
     (kept,) = sbi_lens.load_result(result.path).evidence()
     assert kept.kinematics.sigma_v.tolist() == [250, 235]
@@ -140,6 +143,7 @@ def test_however_a_lens_is_saved_it_gives_the_same_model(lens, tmp_path):
     lenses = result.lenses
     assert (lenses["status"] == "ok").all()
     assert (lenses["n_images"] == 4).all()
+    assert (lenses["light"] == "sersic").all()  # which is all that these galaxies need
     for name in ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y"):
         sigma = lenses[f"{name}_err"][0]
         assert abs(lenses[name][0] - lens.truth[f"true_{name}"]) < 3 * sigma
@@ -194,7 +198,8 @@ def test_each_bad_lens_gets_a_status_and_stops_no_other(lens, park, tmp_path):
 def test_a_wrong_model_and_a_narrow_prior_are_flagged(lens, park, tmp_path):
     rows, columns = np.indices((44, 47))
     clump = 0.4 * np.exp(-((rows - 12) ** 2 + (columns - 14) ** 2) / 18)
-    found = fit([lens.row(tmp_path, "clump", image=lens.arrays["image"] + clump)], tmp_path / "a")
+    row = lens.row(tmp_path, "clump", image=lens.arrays["image"] + clump)
+    found = fit([row], tmp_path / "a", config=SERSIC)
     assert found.lenses["status"][0].startswith("poor fit")
     assert json.loads((tmp_path / "a/summary.json").read_text())["parameters"] == {}
     assert not sbi_lens.load_result(tmp_path / "a").posterior.draws

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from astropy.io import fits
 from astropy.wcs import WCS
-from fits_cutouts import save_files
+from fits_cutouts import on_sky, save_files
 from PIL import Image
 
 import sbi_lens
@@ -39,16 +39,6 @@ def seen(lens, seed=0, scale=SCALE, pixels=PIXELS, **options):
 def row(folder, name, arrays, **cells):
     files = save_files(folder, len(list(folder.iterdir())), **arrays)
     return {"name": name, "pixel_scale": SCALE, "zero_point": ZERO_POINT} | files | cells
-
-
-def on_sky(cells, turn, scale=SCALE):
-    """Gives the image a WCS in which x runs along `turn`, from east through north."""
-    wcs = WCS(naxis=2)
-    wcs.wcs.ctype, wcs.wcs.crval = ["RA---TAN", "DEC--TAN"], [150, 60]
-    wcs.wcs.crpix = [(fits.getval(cells["image"], "NAXIS1") + 1) / 2] * 2
-    wcs.wcs.cd = scale / 3600 * np.array([[turn.real, -turn.imag], [turn.imag, turn.real]])
-    fits.writeto(cells["image"], fits.getdata(cells["image"]), wcs.to_header(), overwrite=True)
-    return cells | {"pixel_scale": scale}
 
 
 def fit(rows, out, **options):
@@ -133,7 +123,7 @@ def test_what_is_no_lens_is_flagged_and_shows_no_errors(tmp_path, monkeypatch):
 def test_bands_are_registered_and_share_one_mass(tmp_path):
     lens, turn = ring(), np.exp(2j)
     blue = replace(lens, light=[part | {"amp": part["amp"] / 10} for part in lens.light])
-    first = on_sky(row(tmp_path, "A", seen(lens), band="red", z_lens=0.3), 1 + 0j)
+    first = on_sky(row(tmp_path, "A", seen(lens), band="red", z_lens=0.3), 1 + 0j, SCALE)
     arrays = seen(blue, 1, 0.06, 90, turn=turn, shift=0.12 - 0.15j)  # which its WCS does not know
     second = on_sky(row(tmp_path, "A", arrays, band="blue"), turn, 0.06)
     result = fit([second, first | {"name": "red alone"}, first], tmp_path / "fit")
@@ -161,7 +151,7 @@ def test_bands_are_registered_and_share_one_mass(tmp_path):
 def test_the_model_leaves_as_lenstronomy_keywords_fits_files_and_a_picture(tmp_path):
     lens, turn = ring(), np.exp(0.7j)
     arrays = {name: pixels[:, ::-1] for name, pixels in seen(lens, turn=turn).items()}
-    cells = on_sky(row(tmp_path, "../=A", arrays), turn)
+    cells = on_sky(row(tmp_path, "../=A", arrays), turn, SCALE)
     for key in ("PC1_1", "PC2_1"):  # mirrored, as the sky is seen
         fits.setval(cells["image"], key, value=-fits.getval(cells["image"], key))
     result = fit([cells], tmp_path / "fit")

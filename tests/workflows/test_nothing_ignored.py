@@ -52,7 +52,7 @@ def test_these_rows_have_every_column():
     # Each of the others takes the place of one that is there.
     others = {"kinematics", "sigma_v_covariance", "samples", "kappa_ext_samples", "kappa_ext_err"}
     others |= {"aperture_radius", "aperture_inner_radius", "aperture_width", "aperture_length"}
-    others |= {"dt_a", "dt_a_err", "dt_covariance"}
+    others |= {"dt_a", "dt_a_err", "dt_covariance", "perturber_table"}
     others |= {f"dt_{label}_{end}" for label in "abcd" for end in ("plus", "minus")}
     assert set(distance_tables.SCHEMA.columns) - set(PUBLISHED) <= others
     assert set(image_catalogue.SCHEMA.columns) - set(CUTOUT) <= others

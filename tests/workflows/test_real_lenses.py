@@ -58,14 +58,45 @@ def test_planted_arcs_give_their_slopes_and_bare_galaxies_give_none(reference, t
 
 
 @pytest.mark.parametrize(
+    "names",
+    [
+        ["J1251+2935"],  # a bright host, and a noisy PSF
+        pytest.param(["RXJ1131-1231", "PG1115+080", "WGD2038-4008"], marks=pytest.mark.slow),
+    ],
+)
+def test_hst_quads(reference, tmp_path, names):
+    published = pd.read_csv(reference / "real-quasars/published.csv", index_col="name").loc[names]
+    table = some_of(reference / "real-quasars", names)
+    lenses = sbi_lens.fit_images(table, out=tmp_path, workers=0).lenses.set_index("name").loc[names]
+    assert (lenses["status"] == "ok").all()
+    assert (lenses["n_images"] == 4).all()
+    alone = published["perturbers"] == 0
+    assert ((lenses["theta_e"] / published["theta_e"] - 1)[alone].abs() < 0.05).all()
+    for name in ("gamma", "ddt"):
+        errors = (lenses[f"{name}_err"] ** 2 + published[f"{name}_err"] ** 2) ** 0.5
+        assert not ((lenses[name] - published[name]).abs() > 3 * errors).any()
+
+
+def test_planted_quasars_give_h0_and_only_their_own_satellites(reference, tmp_path):
+    names = ["quasar13", "quasar18"]  # the first has lensed clumps outside its ring
+    truth = pd.read_csv(reference / "planted-quasars/truth.csv", index_col="name").loc[names]
+    table = some_of(reference / "planted-quasars", names)
+    lenses = sbi_lens.fit_images(table, out=tmp_path, workers=0).lenses.set_index("name")
+    assert lenses["n_satellites"].tolist() == [0, 1]
+    for name in ("theta_e", "gamma", "h0"):
+        assert ((lenses[name] - truth[name]).abs() < 2.5 * lenses[f"{name}_err"]).all()
+
+
+@pytest.mark.parametrize(
     ("case", "names"),
     [
         ("correlated-noise", ["corr2", "corr5", "corr13"]),
         ("mask-bits", ["rubin_bits"]),
         ("oversamp-card", ["oversampcard"]),
-        ("naked-cusp", ["naked2"]),
-        ("microlensed-saddle", ["micro10"]),
+        pytest.param("naked-cusp", ["naked2"], marks=pytest.mark.slow),
+        pytest.param("microlensed-saddle", ["micro10"], marks=pytest.mark.slow),
         ("small-separation", ["tiny"]),
+        ("undersampled-psf", ["under1"]),
     ],
 )
 def test_cases_that_once_went_wrong(reference, tmp_path, case, names):

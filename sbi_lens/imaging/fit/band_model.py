@@ -145,12 +145,20 @@ class BandModel:
     ) -> "BandModel":
         """The same lens in other pixels, perhaps another band's, with a flexible source."""
         cutout, last = foreground.subtracted, self.likelihood
-        brightness = self.arcs_in(cutout, camera)
+        brightness, sight = (
+            self.arcs_in(cutout, camera),
+            Sight(self.scene, last.mass, cutout, camera),
+        )
+        host = last.light.smooth if isinstance(last.light, Host) else last.light
+        if isinstance(
+            host, SmoothHost
+        ):  # where none shows, the Gaussians are laid as for a faint one
+            brightness += 1e-6 * host.basis(sight)[0, 0]
         template, data = noise.whiten(camera.expose(brightness)), noise.whiten(cutout.image)
         length = template.norm().clamp(min=1e-20)
         brightness = brightness * (template @ data / length).clamp(min=3) / length
         left = cutout.image - camera.expose(brightness)
-        area, sight = cutout.pixel_scale**2, Sight(self.scene, last.mass, cutout, camera)
+        area = cutout.pixel_scale**2
         source = FlexibleSource.laid(
             sight,
             brightness,
@@ -160,7 +168,6 @@ class BandModel:
             most,
             last.light.strengths if isinstance(last.light, FlexibleSource) else None,
         )
-        host = last.light.smooth if isinstance(last.light, Host) else last.light
         if isinstance(host, SmoothHost):
             source = Host(**vars(source), smooth=replace(host, spacing=camera.spacing))
         if superseded:  # two sets of basis images at once would be a fit's peak of memory

@@ -12,6 +12,7 @@ from sbi_lens.imaging.data.cutout import Cutout
 _MOST_PEAKS, _LEAST_SIGNIFICANCE = 9, 5.0
 _STARLIKE, _LONE_STAR, _NEAR = 0.65, 0.75, 3.0  # of a star's curvature for its height; arcsec
 _BRIGHT = 15.0  # times the noise of a pixel
+_BLURRED, _STANDS_OUT, _AROUND = 0.55, 6.5, (4.5, 6.0)  # as above; a ratio; core sigmas
 _SYSTEM_SIZE, _OFF_CENTRE, _FARTHEST = 0.7, 4.0, 5.5  # arcsec
 
 
@@ -37,12 +38,29 @@ def rough_centre(cutout: Cutout) -> complex:
 def shows_quasar(cutout: Cutout) -> bool:
     """Whether two strong peaks are nearly as sharp as a star, or one near the lens fully so.
 
-    Arcs are sharp in one direction alone.
+    Arcs are sharp in one direction alone. A close pair, or an image that is wider than the PSF,
+    is less sharp, but outshines all the light around it as no arc does.
     """
     centre = rough_centre(cutout)
     positions, sharpness = _starlikeness(cutout, centre)
     near = abs(positions - centre) < _NEAR
-    return bool((sharpness > _STARLIKE).sum() >= 2 or (sharpness[near] > _LONE_STAR).any())
+    blurred = positions[near & (sharpness > _BLURRED)]
+    return bool(
+        (sharpness > _STARLIKE).sum() >= 2
+        or (sharpness[near] > _LONE_STAR).any()
+        or any(_contrast(cutout, position) > _STANDS_OUT for position in blurred)
+    )
+
+
+def _contrast(cutout: Cutout, position: complex) -> float:
+    """Of a peak over the brighter part of a ring around it."""
+    light = cutout.filled - np.quantile(cutout.filled, 0.2)
+    radius = (cutout.grid - position).abs().cpu().numpy() / (
+        cutout.psf.core_sigma * cutout.pixel_scale
+    )
+    ring = light[(radius > _AROUND[0]) & (radius < _AROUND[1])]
+    level = max(np.quantile(ring, 0.8), cutout.blank_noise) if len(ring) else np.inf
+    return light.flat[radius.argmin()] / level
 
 
 def stars_in(cutout: Cutout, foreground: Tensor, centre: complex, reach: float) -> int:

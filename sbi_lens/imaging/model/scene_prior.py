@@ -144,8 +144,8 @@ class ScenePrior(Settings):
     @property
     def asks_for_sersic(self) -> bool:
         """Whether a key was set that only Sersic light has."""
-        keys = self.model_fields_set
-        return any(key.startswith(("light", "host", "source", "background")) for key in keys)
+        own = ("light", "host", "source", "background", "quasar_mag")
+        return any(key.startswith(own) for key in self.model_fields_set)
 
     @property
     def shapes(self) -> dict[str, Modulus | AxisRatio]:

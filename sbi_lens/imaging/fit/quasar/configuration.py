@@ -30,7 +30,7 @@ _FLUX_SCATTER, _SOLVED = 0.8, 24  # in ln; how many choices have their lens equa
 _LEFT_OUT, _NO_STAR, _ABSENT, _NO_GALAXY, _THREE = 40.0, 20.0, 8.0, 30.0, 3.0  # chi2
 _AS_LENS = 0.6  # of the price of a star that is left out
 _STARLIKE = (0.35, 0.75)  # from a sharpness that is no star's to one that is, over the bright ones'
-_SIGNIFICANT, _SPLIT_GAIN = 4.0, 30.0  # sigma; chi2
+_SIGNIFICANT, _SPLIT_GAIN, _DOUBTFUL = 4.0, 30.0, 40.0  # sigma; chi2
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,15 @@ def find_configuration(cutout: Cutout) -> Configuration:
         raise Unfit(NO_QUASAR_FOUND)
     points, required = _with_given(points, given)
     best = _best(points, required)
+    if required and best.cost > _DOUBTFUL:  # a position that was mistyped must not make an image
+        other = _best(points, [])
+        best = other if other.cost < best.cost - _DOUBTFUL else best
     if len(best.chosen) == 3:
-        best = min([best, *_completed(best)], key=lambda each: each.cost)
+        # The pixels have shown the fourth image, so it needs only a lens about as good.
+        best = min(
+            [replace(best, cost=best.cost + _LEFT_OUT / 2), *_completed(best)],
+            key=lambda each: each.cost,
+        )
     return best
 
 
@@ -111,7 +118,7 @@ def _completed(triple: Configuration) -> list[Configuration]:
     return [
         _best(each, [*triple.chosen, len(points.positions)])
         for each, gain in tried
-        if each.significance[-1] > _SIGNIFICANT and points.chi2 - each.chi2 > gain
+        if each.distinct and each.significance[-1] > _SIGNIFICANT and points.chi2 - each.chi2 > gain
     ]
 
 

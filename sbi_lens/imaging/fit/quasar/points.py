@@ -12,8 +12,8 @@ from sbi_lens.imaging.data.noise import PixelNoise
 from sbi_lens.imaging.fit.peaks import find_peaks
 from sbi_lens.imaging.fit.quasar.point_images import PointImages
 
-_MOST_POINTS, _FAINTEST = 8, 2e-3  # a count; a share of the strongest peak
-_APART, _DISC, _HALOES = 1.2, 4.0, (1.5, 4.0)  # core sigmas
+_MOST_POINTS, _MOST_TRIES, _FAINTEST = 8, 12, 2e-3  # counts; a share of the strongest peak
+_APART, _APART_CORELESS, _DISC, _HALOES = 1.2, 3.0, 4.0, (1.5, 4.0)  # core sigmas
 _STAR_ERROR, _LIGHT_ERROR, _HIDES = 0.1, 0.05, 0.25  # shares of the light in a pixel
 
 
@@ -68,6 +68,14 @@ class Points:
     def fluxes(self) -> Tensor:
         return self.images.fluxes
 
+    @property
+    def distinct(self) -> bool:
+        """Whether the last is no part of another. Without its core, one can look like two."""
+        stars, good = self.images.stars, self.images.cutout.good
+        coreless = ((stars.radius[:-1] < 1) & ~good).flatten(1).any(1)
+        apart = (self.positions[:-1] - self.positions[-1]).abs() / self.images.core
+        return bool((apart > torch.where(coreless, _APART_CORELESS, _APART)).all())
+
     def plus(self, position: complex, flux: float, steps: int = 6) -> "Points":
         positions = torch.cat([self.positions, self.positions.new_tensor([position])])
         fluxes = torch.cat([self.fluxes, self.fluxes.new_tensor([flux])])
@@ -84,26 +92,30 @@ class Points:
 
 def find_points(cutout: Cutout, centre: complex) -> Points | None:
     width = cutout.psf.core_sigma * cutout.pixel_scale
-    star = cutout.camera.stars(
-        cutout.grid[len(cutout.grid) // 2, -len(cutout.grid.T) // 2][None, None]
-    )
-    unit = find_peaks(replace(cutout, image=star[0, 0], noise=0 * star[0, 0]), centre).strengths[0]
+    rows, columns = cutout.image.shape
+    star = cutout.camera.stars(cutout.grid[rows // 2, columns // 2].reshape(1, 1))[0, 0]
+    unit = find_peaks(replace(cutout, image=star, noise=0 * star), centre).strengths[0]
     found: Points | None = None
-    rest = cutout
-    for _ in range(_MOST_POINTS):
+    rest, tried = cutout, list[complex]()
+    for _ in range(_MOST_TRIES):
         peaks = find_peaks(rest, centre)
-        for known in found.positions.tolist() if found else list[complex]():
+        for known in [*tried, *(found.positions.tolist() if found else ())]:
             peaks = peaks.away_from(known, _APART * width)
-        if not len(peaks.positions):
+        if not len(peaks.positions) or (found and len(found.fluxes) == _MOST_POINTS):
             break
         position, flux = peaks.positions[:1].to(cutout.grid), (peaks.strengths[:1] / unit).float()
         if found and flux < _FAINTEST * found.fluxes.max():
             break
-        found = (
-            found.plus(position.item(), flux.item(), 2)
+        tried.append(position.item())
+        more = (
+            found.plus(tried[-1], flux.item(), 4)
             if found
-            else Points.fitted(cutout, position, flux, 3)
+            else Points.fitted(cutout, position, flux, 5)
         )
-        noise = torch.hypot(cutout.noise, _HIDES * found.images.envelope)
-        rest = replace(cutout, image=(cutout.image - found.images.image) * cutout.good, noise=noise)
+        if more.distinct:
+            found = more
+            noise = torch.hypot(cutout.noise, _HIDES * found.images.envelope)
+            rest = replace(
+                cutout, image=(cutout.image - found.images.image) * cutout.good, noise=noise
+            )
     return found and Points.fitted(cutout, found.positions, found.fluxes, 3)
