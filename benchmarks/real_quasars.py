@@ -18,9 +18,7 @@ def real(folder, out):
     lenses = fitted(folder / "catalogue.csv", out).set_index("name")
     compare(folder, lenses.reset_index())
     known = pd.read_csv(folder / "published.csv", index_col="name")
-    table = lenses[["status", "seconds", "n_satellites", "theta_e"]].join(
-        known["theta_e"], rsuffix="_known"
-    )
+    table = lenses[["status", "seconds", "n_satellites", "theta_e"]].assign(known=known["theta_e"])
     for name in ("gamma", "ddt"):
         both = (lenses[f"{name}_err"] ** 2 + known[f"{name}_err"] ** 2) ** 0.5
         table[[name, f"{name}_err"]] = lenses[[name, f"{name}_err"]]

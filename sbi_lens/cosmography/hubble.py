@@ -14,6 +14,7 @@ from sbi_lens.inference.priors import Distribution
 from sbi_lens.physics.distances import Cosmology
 
 _UNIVERSES = 64
+_SHEETS = np.log([1 / 2.5, 1 / 0.1])  # how far lambda may move a lens's own H0
 _BEYOND_PRIOR = 8.0  # in log likelihood: 4 sigma
 
 
@@ -21,8 +22,10 @@ _BEYOND_PRIOR = 8.0  # in log likelihood: 4 sigma
 class SingleLens:
     prior: JointPrior
 
-    def allows(self, distance: Distance) -> bool:
-        inside = np.isfinite(self._log_prior)
+    def allows(self, distance: Distance, sheet: bool = False) -> bool:
+        """A `sheet` that is free moves each lens's own H0, so that must then leave none out."""
+        low, high = np.log(np.maximum(self.prior.h0_prior.bounds, 1e-3)) + _SHEETS * sheet
+        inside = (low <= LOG_H0) & (high >= LOG_H0)
         return bool(distance.at(self._universes)[:, inside].max(initial=-np.inf) > -_BEYOND_PRIOR)
 
     def h0(self, distance: Distance) -> np.ndarray:

@@ -53,11 +53,11 @@ def joint_result(
 
     `idle` are keys of the config that the lenses' own fits had no use for.
     """
-    alone = SingleLens(settings.model)
+    alone, sheet = SingleLens(settings.model), any(lens.has_dispersion for lens in evidence)
     lenses = [dict(lens.values) for lens in evidence]
     for row, lens in enumerate(lenses):
         distance = evidence[row].distance
-        if distance and not alone.allows(distance):
+        if distance and not alone.allows(distance, sheet):
             lens["status"] = (
                 f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
                 "signs and units"
@@ -66,10 +66,8 @@ def joint_result(
                 name: math.nan for name in lens if name.endswith("_err") and name not in _GIVEN
             }
         elif distance:
-            for name, values in (
-                ("ddt", distance.percentiles()),
-                ("h0", alone.h0(distance)),
-            ):
+            own = {"h0": alone.h0(distance)} if alone.allows(distance) else {}
+            for name, values in ({"ddt": distance.percentiles()} | own).items():
                 lens |= {name: values[1], f"{name}_err": (values[2] - values[0]) / 2}
     for row, sigma in _strays(lenses).items():
         lenses[row]["status"] = (

@@ -74,7 +74,7 @@ class ImageTrial(Trial):
             for name, found in lenses.items():
                 found[:, row] = _scored(fit.draws[name].numpy(), scenes[row][f"true_{name}"].item())
             distance = Distance.of_lens(rows[row], fit.draws) if "ddt_model" in fit.draws else None
-            if not distance or alone.allows(distance):
+            if not distance or alone.allows(distance, bool(simulator.universe.sigma_v_err)):
                 values = rows[row] | {"name": str(row + 1)}
                 evidence[row] = Evidence(values, distance, fit.draws, settings.prior)
 
