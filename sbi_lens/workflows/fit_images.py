@@ -59,9 +59,8 @@ def fit_images(
     catalogue = read_image_catalogue(source, columns)
     networks = ImageNetworks.with_own(estimator, pool.device)
     # A store's lenses are Sersic, and so is all that a network knows.
-    own_network = networks.galaxies == Path(estimator or "").absolute()
     flexible = not (
-        catalogue.store or method == "neural" or own_network or settings.prior.asks_for_sersic
+        catalogue.store or method == "neural" or estimator or settings.prior.asks_for_sersic
     )
     job = LensJob(settings, method, networks, LensFiles(folder.absolute()), pool.device, flexible)
     record: dict[str, Any] = {"method": method, "estimator_crc32": networks.checksum}

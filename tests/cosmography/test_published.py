@@ -197,3 +197,15 @@ def test_mistakes_are_named(row, message, tmp_path):
     (tmp_path / "commas.txt").write_text("3000,25\n" * 200)
     with pytest.raises(InputError, match=message):
         read_distances(table(tmp_path, row), None)
+
+
+def test_a_lens_that_a_sheet_puts_outside_the_prior_of_h0_is_kept(tmp_path):
+    heavy = {name: 0.6 * value for name, value in TIMED.items()} | {"name": "B"}
+    config = sbi_lens.ImageConfig(model={"h0": {"uniform": (60, 80)}})
+    bare = sbi_lens.fit_h0(table(tmp_path, TIMED, heavy), out=tmp_path / "bare", config=config)
+    assert bare.lenses["status"].str[:7].tolist() == ["ok", "outside"]
+    rows = TIMED | MODEL | ROUND, heavy | MODEL | ROUND | {"sigma_v": 200.0}
+    free = sbi_lens.fit_h0(table(tmp_path, *rows), out=tmp_path / "free", config=config)
+    assert free.lenses["status"].tolist() == ["ok", "ok"]
+    assert free.lenses["h0"].isna().tolist() == [False, True]
+    assert free.parameters["sigma_lambda"]["median"] > 0.15

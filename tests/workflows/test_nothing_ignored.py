@@ -125,7 +125,7 @@ def test_delays_may_count_from_any_image(write_cutouts, tmp_path, own):
     (row,) = write_cutouts("park2021", 1, tmp_path).to_dict("records")
     row = {k: v for k, v in row.items() if not re.match("dt_[cd]", k)}
     turned = row | {"dt_a": -row["dt_b"], "dt_a_err": row["dt_b_err"]} | own
-    config = sbi_lens.ImageConfig(sampling={"effective_draws": 50})
+    config = sbi_lens.ImageConfig(sampling={"effective_draws": 50}, prior={"light": 0.0})
     fit = sbi_lens.fit_images(pd.DataFrame([row, turned]), out=tmp_path / "fit", config=config)
     assert fit.lenses["ddt"][1] == pytest.approx(fit.lenses["ddt"][0], rel=0.003)
     with pytest.raises(InputError, match="unclear which image"):

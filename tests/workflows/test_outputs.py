@@ -18,7 +18,7 @@ from sbi_lens.runtime.locks import exclusive
 DISTANCES = (
     "name,z_lens,z_source,ddt,ddt_plus,ddt_minus\nA,0.5,2,3000,200,150\nB,0.3,1,1900,90,80\n"
 )
-QUICK = sbi_lens.ImageConfig(sampling={"effective_draws": 50})
+QUICK = sbi_lens.ImageConfig(sampling={"effective_draws": 50}, prior={"light": 0.0})
 TRUTH = sbi_lens.Config().simulator("survey").hyper.model_dump()
 TINY = {
     "prior": TRUTH | {"mu_dm": {"uniform": (10.8, 11.3)}},

@@ -145,14 +145,10 @@ class BandModel:
     ) -> "BandModel":
         """The same lens in other pixels, perhaps another band's, with a flexible source."""
         cutout, last = foreground.subtracted, self.likelihood
-        brightness, sight = (
-            self.arcs_in(cutout, camera),
-            Sight(self.scene, last.mass, cutout, camera),
-        )
+        brightness = self.arcs_in(cutout, camera)
+        sight = Sight(self.scene, last.mass, cutout, camera)
         host = last.light.smooth if isinstance(last.light, Host) else last.light
-        if isinstance(
-            host, SmoothHost
-        ):  # where none shows, the Gaussians are laid as for a faint one
+        if isinstance(host, SmoothHost):  # so that one which does not show is laid as if faint
             brightness += 1e-6 * host.basis(sight)[0, 0]
         template, data = noise.whiten(camera.expose(brightness)), noise.whiten(cutout.image)
         length = template.norm().clamp(min=1e-20)
@@ -186,9 +182,8 @@ class BandModel:
         arcs, quasar = self.arcs_image(cutout), self.foreground.quasar
         if quasar:
             arcs = arcs + self.quasar_light
-            quasar = quasar.refitted(
-                self.likelihood.noise, self.likelihood.cutout.image - self.arcs
-            )
+            left = self.likelihood.cutout.image - self.arcs
+            quasar = quasar.refitted(self.likelihood.noise, left)
             cutout = replace(cutout, psf=quasar.rebuilt_psf)
         others = sum(Foreground(cutout, self.foreground.lens, neighbours).neighbour_images, arcs)
         rest = replace(

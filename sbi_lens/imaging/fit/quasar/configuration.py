@@ -24,7 +24,7 @@ from sbi_lens.inference.gauss_newton import Quadratic, descend
 from sbi_lens.physics.lens_equation import MAX_IMAGES
 from sbi_lens.runtime.columns import Columns, take
 
-_SEARCHED, _PSF_REACH = 6.0, 30.0  # arcsec; core sigmas
+_SEARCHED, _PSF_REACH, _MOST_PIXELS = 6.0, 30.0, 100_000  # arcsec; core sigmas; a count
 _MISS, _OFF_CENTRE, _SHEAR = 0.015, 0.04, 0.12  # of the lens's size; and the shear's prior
 _FLUX_SCATTER, _SOLVED = 0.8, 24  # in ln; how many choices have their lens equation solved
 _LEFT_OUT, _NO_STAR, _ABSENT, _NO_GALAXY, _THREE = 40.0, 20.0, 8.0, 30.0, 3.0  # chi2
@@ -62,9 +62,10 @@ def find_configuration(cutout: Cutout) -> Configuration:
     given = cutout.positions[cutout.positions.isfinite()]
     centre = complex(given.mean()) if len(given) > 1 else rough_centre(cutout)
     part = cutout.around(centre, _SEARCHED)
-    points = find_points(
-        replace(part, psf=part.psf.within(_PSF_REACH * part.psf.core_sigma)), centre
-    )
+    if part.image.numel() > _MOST_PIXELS:
+        part = part.binned(math.ceil(math.sqrt(part.image.numel() / _MOST_PIXELS)))
+    part = replace(part, psf=part.psf.within(_PSF_REACH * part.psf.core_sigma))
+    points = find_points(part, centre)
     if not points:
         raise Unfit(NO_QUASAR_FOUND)
     points, required = _with_given(points, given)
@@ -74,10 +75,8 @@ def find_configuration(cutout: Cutout) -> Configuration:
         best = other if other.cost < best.cost - _DOUBTFUL else best
     if len(best.chosen) == 3:
         # The pixels have shown the fourth image, so it needs only a lens about as good.
-        best = min(
-            [replace(best, cost=best.cost + _LEFT_OUT / 2), *_completed(best)],
-            key=lambda each: each.cost,
-        )
+        triple = replace(best, cost=best.cost + _LEFT_OUT / 2)
+        best = min([triple, *_completed(best)], key=lambda each: each.cost)
     return best
 
 
@@ -89,16 +88,11 @@ def _with_given(points: Points, given: Tensor) -> tuple[Points, list[int]]:
     worth = _starlike(points) * (points.fluxes / points.fluxes.max()) ** 0.25
     matched = nearest_images(given, points.positions, worth)
     for label in (label for label in range(len(given)) if label not in matched):
-        apart = (
-            (given - given[label])
-            .abs()
-            .index_fill(0, given.new_tensor([label]).real.long(), math.inf)
-        )
-        other = int(apart.argmin())
+        apart = (given - given[label]).abs()
+        other = int(apart.argsort()[1])
         if other in matched and apart[other] < 5 * width:
-            tried = points.split(
-                matched[other], 0.7 * width * complex((given[label] - given[other]).sgn())
-            )
+            away = complex((given[label] - given[other]).sgn())
+            tried = points.split(matched[other], 0.7 * width * away)
         else:
             tried = points.plus(complex(given[label]), 0.3 * float(points.fluxes.min()))
         if tried.significance[-1] > _SIGNIFICANT:
@@ -154,9 +148,8 @@ def _best(points: Points, required: list[int]) -> Configuration:
     share = (points.fluxes / fluxes.nanmean(1, keepdim=True)).clamp(max=1)
     prices = _LEFT_OUT * starlike.maximum(share / 2) * share**0.4 * spare
     cost += (prices * torch.where(indices[:, -1:] == every, _AS_LENS, 1.0)).sum(1)
-    cost += _NO_STAR * (
-        1 - chosen(starlike)[:, :-1].maximum(chosen(points.fluxes)[:, :-1] / points.fluxes.max())
-    ).nansum(1) + _THREE * (count == 3)
+    likely = chosen(starlike.maximum(points.fluxes / points.fluxes.max()))[:, :-1]
+    cost += _NO_STAR * (1 - likely).nansum(1) + _THREE * (count == 3)
     brightest = (points.haloes * spare).amax(1)
     own = (chosen(points.haloes)[:, -1] / brightest).nan_to_num(0.0).sqrt()
     cost += _NO_GALAXY * (1 - own) * (brightest > 0)

@@ -35,20 +35,12 @@ class Points:
             light = images.fluxes[:, None, None] * stars.images
             narrow, wide = (smooth(light, size * width) for size in _HALOES)
             level = (stars.radius < 2 * _DISC) * wide.amax((1, 2), keepdim=True)
-            haloes = [
-                narrow,
-                5 * wide,
-                5 * level,
-                *(5 * width * g for g in torch.gradient(wide, dim=(1, 2))),
-            ]
+            tilts = [5 * width * slope for slope in torch.gradient(wide, dim=(1, 2))]
+            patterns = torch.cat([images.moves, narrow, 5 * wide, 5 * level, *tilts])
             errors = torch.hypot(_STAR_ERROR * images.envelope, _LIGHT_ERROR * cutout.image)
-            sigma = torch.hypot(cutout.noise, errors).where(
-                stars.radius.amin(0) < _DISC + 1 / width, torch.inf
-            )
-            noise, left = (
-                PixelNoise(sigma, torch.cat([images.moves, *haloes])),
-                cutout.image - images.image,
-            )
+            near = stars.radius.amin(0) < _DISC + 1 / width
+            noise = PixelNoise(torch.hypot(cutout.noise, errors).where(near, torch.inf), patterns)
+            left = cutout.image - images.image
             means, variances = noise.amplitudes(left)
             last, images = images, images.moved(means, variances)
         halo = (last.fluxes * means[3 * n : 4 * n]).clamp(min=0)
@@ -107,15 +99,11 @@ def find_points(cutout: Cutout, centre: complex) -> Points | None:
         if found and flux < _FAINTEST * found.fluxes.max():
             break
         tried.append(position.item())
-        more = (
-            found.plus(tried[-1], flux.item(), 4)
-            if found
-            else Points.fitted(cutout, position, flux, 5)
-        )
-        if more.distinct:
+        if not found:
+            found = Points.fitted(cutout, position, flux, 5)
+        elif (more := found.plus(tried[-1], flux.item(), 4)).distinct:
             found = more
-            noise = torch.hypot(cutout.noise, _HIDES * found.images.envelope)
-            rest = replace(
-                cutout, image=(cutout.image - found.images.image) * cutout.good, noise=noise
-            )
+        left = (cutout.image - found.images.image) * cutout.good
+        noise = torch.hypot(cutout.noise, _HIDES * found.images.envelope)
+        rest = replace(cutout, image=left, noise=noise)
     return found and Points.fitted(cutout, found.positions, found.fluxes, 3)
