@@ -96,7 +96,7 @@ def write_lenses(folder, n, seed):
         if index % 5 == 4:
             arrays["image"] = arrays["image"].clip(max=0.4 * arrays["image"].max())
         row = {"name": f"quasar{index}", "pixel_scale": 0.05, "zero_point": ZERO_POINT}
-        row |= {"faint": faint, "satellite": satellite}
+        row |= {"host": "faint" if faint else "clear", "satellite": satellite}
         yield row | quasar.cells(rng) | save_files(folder, index, **arrays)
 
 
@@ -111,11 +111,11 @@ def main(folder, n=60, seed=1):
     h0 = f"{result.parameters['h0']['median']:.1f} ± {result.posterior.sigma('h0'):.1f}"
     print(f"{len(ok)} of {n} ok, in a median of {ok['seconds'].median():.1f} s; H0 {h0}")
     print(pd.crosstab(ok["satellite"], ok["n_satellites"]))
-    for faint, lenses in ok.groupby("faint"):
+    for host, lenses in ok.groupby("host"):
         for name in ("theta_e", "gamma", "h0"):
             miss, errors = lenses[name] - lenses[f"true_{name}"], lenses[f"{name}_err"]
             print(
-                f"{len(lenses)} {'faint' if faint else 'clear'} hosts, {name}: bias "
+                f"{len(lenses)} {host} hosts, {name}: bias "
                 f"{miss.mean():+.3f}, median error {errors.median():.3f}, pulls "
                 f"{np.sqrt(((miss / errors) ** 2).mean()):.2f} rms and "
                 f"{(miss / errors).abs().max():.1f} at most"
