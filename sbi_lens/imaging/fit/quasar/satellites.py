@@ -53,8 +53,8 @@ def _blobs(band: BandModel) -> list[Blob]:
         found = above(0.25, 0.2 + 3 * quasar.core, True)
         others = above(1.0, (1 + _RING) * theta_e, False)
         found += [b for b in others if all(abs(b.position - o.position) > o.reach for o in found)]
-    else:
-        found = band.unmade(above(0.0, 0.2 + 3 * quasar.core, True))
+    else:  # a smooth host bends towards a satellite, so even a patch that it half makes counts
+        found = above(0.0, 0.2 + 3 * quasar.core, True)
     taken = [*quasar.positions.tolist(), *(each.centre for each in foreground.neighbours)]
     return [
         blob
