@@ -48,6 +48,11 @@ def widened(gradient: Tensor, curvature: Tensor, errors: Tensor) -> tuple[Tensor
     return torch.linalg.solve(factor, gradient), torch.linalg.solve(factor, curvature)
 
 
+def unweighed_error(fit: Joint) -> float:
+    """Of the Einstein radius, from a neighbour that was given no mass."""
+    return _UNWEIGHED * min(fit.unweighed, 0.12 * fit.scene["theta_e"].item())
+
+
 def _covariance(fit: Joint, drift: float) -> Tensor:
     """An error of the slope or the radius drags all that is degenerate with it along."""
     names, formal = fit.space.names, torch.linalg.inv(fit.precision)
@@ -59,7 +64,7 @@ def _covariance(fit: Joint, drift: float) -> Tensor:
         "theta_e": math.hypot(
             _RADIUS * trouble * theta_e,
             _DRIFT * drift,
-            _UNWEIGHED * min(fit.unweighed, 0.12 * theta_e),
+            unweighed_error(fit),
         ),
     }
     total = torch.diag(

@@ -13,6 +13,7 @@ from sbi_lens.imaging.fit.delays import Delays
 from sbi_lens.imaging.fit.field import Field
 from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.mass_prior import for_quasars
+from sbi_lens.imaging.fit.modelling_error import unweighed_error
 from sbi_lens.imaging.fit.quasar.configuration import find_configuration
 from sbi_lens.imaging.fit.quasar.errors import MassPosterior
 from sbi_lens.imaging.fit.quasar.first_model import first_model
@@ -88,6 +89,8 @@ def _summarised(
     ties, draws = posterior.ties, space.scenes(points)
     if posterior.delays:
         draws |= posterior.delays.distance(ties.fermat_potentials(draws))
+    if "theta_e" in space.names:
+        draws["theta_e"] = draws["theta_e"] + unweighed_error(joint) * random.normal(len(points))
     order = ties.fermat_potentials(joint.scene)[0].argsort()
     best, draws = (each | _images(ties, each, cutout, order) for each in (joint.scene, draws))
     fit = described(joint, field, best, draws, random)

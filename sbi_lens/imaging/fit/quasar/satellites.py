@@ -87,4 +87,6 @@ def with_satellites(joint: Joint, only: list[complex] | None) -> Joint:
                 torch.full_like(scene["theta_e"], expected / 2),
             )
             mass = mass.plus(part)
+        else:
+            joint = replace(joint, unweighed=max(joint.unweighed, expected))
     return joint.with_mass(mass, scene)

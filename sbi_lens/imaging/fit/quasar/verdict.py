@@ -10,7 +10,7 @@ from sbi_lens.imaging.model.scene import as_columns, point
 
 _MOST_STRAIN, _MOST_MISS = 35.0, 0.02  # chi2 under the mass's prior; arcsec
 _POINTED, _WIDEST = 0.4, 1.6  # of an image's central pixel; the rebuilt PSF over the given one
-_UNSEEN, _MICROLENSED, _NEAR_CAUSTIC = 20.0, 0.1, 15.0  # sigma; a share; a magnification
+_SEEN, _UNSEEN, _MICROLENSED, _NEAR_CAUSTIC = 5.0, 20.0, 0.1, 15.0  # sigma; a share; a gain
 
 
 def fault(joint: Joint, tolerances: Tolerances) -> str | None:
@@ -39,7 +39,12 @@ def _shows_points(band: BandModel) -> bool:
     cores = quasar.stars.radius < 1.5
     own, host = ((cores * light).sum((1, 2)) for light in (band.quasar_light, band.arcs))
     wider = (quasar.cutout.psf.kernel.square().sum() / band.cutout.psf.kernel.square().sum()).sqrt()
-    return int((own > _POINTED * (own + host.clamp(min=0))).sum()) >= 2 and float(wider) < _WIDEST
+    variances = band.likelihood.noise.amplitudes(band.residuals)[1]
+    seen = quasar.fluxes > _SEEN * quasar.flux_errors(variances)
+    return (
+        int((seen & (own > _POINTED * (own + host.clamp(min=0)))).sum()) >= 2
+        and float(wider) < _WIDEST
+    )
 
 
 def _mass_strain(joint: Joint) -> float:
