@@ -19,7 +19,7 @@ from hierarc.Likelihood.hierarchy_likelihood import LensLikelihood
 from measure import command
 
 import sbi_lens
-from sbi_lens.cosmography.hierarchy import Hierarchy
+from sbi_lens.cosmography.hierarchy import hierarchy_of
 from sbi_lens.io.distance_tables import read_distances
 
 
@@ -64,7 +64,7 @@ def main(table, n=1000):
         fit = sbi_lens.load_result(out)
         lenses = load(sbi_lens.export(table, format="hierarc", out=out).files[0])
     draws = fit.posterior.thinned(int(n)) | {"w": torch.full((int(n),), -1.0)}
-    ours = sum(Hierarchy.of(read_distances(table, None)[1], "osipkov-merritt")(draws)).numpy()
+    ours = sum(hierarchy_of(read_distances(table, None)[1], "osipkov-merritt")(draws)).numpy()
     np.random.seed(0)
     start, rows = time.process_time(), zip(*(v.tolist() for v in draws.values()), strict=True)
     theirs = np.array([log_likelihood(lenses, dict(zip(draws, row, strict=True))) for row in rows])

@@ -9,8 +9,6 @@ A dispersion goes as the factor's root, and so is linearised where the lens's ow
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,72 +19,35 @@ from torch.special import log_ndtr
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import ORBITS
 from sbi_lens.cosmography.kinematics import ANISOTROPIES
-from sbi_lens.inference.priors import Prior, normal_log_prob
+from sbi_lens.inference.hierarchy import NO_WEIGHT, Hierarchy
+from sbi_lens.inference.kalman import Kalman
+from sbi_lens.inference.priors import normal_log_prob
 from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.jeans import Anisotropy
-from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split, take
-from sbi_lens.runtime.devices import CPU
+from sbi_lens.runtime.columns import Columns
 
 _REWEIGHTED = ("theta_e", "ellipticity", "shear")
-_PADDING = -1e9
 _PULLS, _SHARES = (torch.from_numpy(x).float() for x in np.polynomial.hermite_e.hermegauss(5))
 
 
-@dataclass(frozen=True)
-class Hierarchy:
-    """A term counts if its parameters are among those given: no `mu_lambda` means power laws."""
+def hierarchy_of(evidence: list[Evidence], anisotropy: Anisotropy) -> Hierarchy:
+    """A term counts if its parameters are among those given: no `mu_lambda` means power laws.
 
-    lenses: Columns  # (lens, 1 or kernel, ...); zero where a lens lacks the quantity
-
-    @classmethod
-    def of(cls, evidence: list[Evidence], anisotropy: Anisotropy) -> "Hierarchy":
-        each, columns = [lens.kernels(anisotropy) for lens in evidence], Columns()
-        counts = torch.tensor([len(lens["log_weight"]) for lens in each])
-        for name in {name for lens in each for name in lens}:
-            given = {row: lens[name] for row, lens in enumerate(each) if name in lens}
-            kernels, *rest = np.max([values.shape for values in given.values()], 0).tolist()
-            kernels = int(counts.max()) if kernels > 1 else 1
-            columns[name] = table = torch.zeros(len(each), kernels, *rest)
-            for row, values in given.items():  # spare kernels repeat the last, and have no weight
-                place = table[row][(slice(None), *map(slice, values.shape[1:]))]
-                place[: len(values)], place[len(values) :] = values, values[-1]
-        columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = _PADDING
-        return cls(columns | {"weight": torch.ones(len(evidence), 1)})
-
-    def __len__(self) -> int:
-        return n_rows(self.lenses)
-
-    def __call__(self, hyper: Columns) -> Iterator[Tensor]:
-        for lenses, terms in self.kernel_terms(hyper):
-            yield terms.logsumexp(-1).double() @ lenses["weight"][:, 0].double()
-
-    def kernel_terms(self, hyper: Columns) -> Iterator[tuple[Columns, Tensor]]:
-        """For some lenses at a time: log likelihoods of shape (row of hyper, lens, kernel)."""
-        rows = {name: values.float()[:, None, None] for name, values in hyper.items()}
-        for lenses in self._parts(n_rows(hyper)):
-            yield lenses, _log_terms(rows, lenses)
-
-    def shared(self, values: Columns) -> Tensor:
-        return 0 * next(iter(values.values()))
-
-    def scores(self, prior: Prior, latent: np.ndarray) -> np.ndarray:
-        parts = []
-        for lenses in self._parts(1):
-            each = torch.tensor(latent).repeat(n_rows(lenses), 1).requires_grad_()
-            hyper = {name: v.float()[None, :, None] for name, v in prior.from_normal(each).items()}
-            values = _log_terms(hyper, lenses).logsumexp(-1)[0] * lenses["weight"][:, 0]
-            slopes = torch.autograd.grad(values.sum(), each)[0]
-            parts.append(torch.column_stack([values.detach(), slopes]))
-        return torch.cat(parts).numpy()
-
-    def subset(self, rows: np.ndarray, weights: np.ndarray) -> "Hierarchy":
-        lenses = take(self.lenses, torch.tensor(rows))
-        return replace(self, lenses=lenses | {"weight": torch.tensor(weights).float()[:, None]})
-
-    def _parts(self, rows: int) -> Iterator[Columns]:
-        kernels = self.lenses["log_weight"].shape[1]
-        kernels *= self.lenses["whitening"].shape[2] if "whitening" in self.lenses else 1
-        return split(self.lenses, max(batch_pixels(CPU) // (rows * kernels), 1))
+    Its nodes are the lenses' kernels, with zeros where a lens lacks a quantity.
+    """
+    each, columns = [lens.kernels(anisotropy) for lens in evidence], Columns()
+    counts = torch.tensor([len(lens["log_weight"]) for lens in each])
+    for name in {name for lens in each for name in lens}:
+        given = {row: lens[name] for row, lens in enumerate(each) if name in lens}
+        kernels, *rest = np.max([values.shape for values in given.values()], 0).tolist()
+        kernels = int(counts.max()) if kernels > 1 else 1
+        columns[name] = table = torch.zeros(len(each), kernels, *rest)
+        for row, values in given.items():  # spare kernels repeat the last, and have no weight
+            place = table[row][(slice(None), *map(slice, values.shape[1:]))]
+            place[: len(values)], place[len(values) :] = values, values[-1]
+    columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = NO_WEIGHT
+    apertures = columns["whitening"].shape[2] if "whitening" in columns else 1
+    return Hierarchy(columns, _log_terms, cost=apertures)
 
 
 def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
@@ -128,7 +89,10 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
     if "mu_lambda" in hyper and "dispersion" in columns:
         scale = torch.sqrt(sheet * cosmology.source_distance_ratio(*redshifts))
         seen += _dispersions(hyper, lenses, scale, shift, _sheet_after(seen, spread, unsure))
-    return _with_measurements(total, seen, [spread, unsure, torch.ones(())])
+    unknowns = Kalman([spread, unsure, torch.ones(())])
+    for measurement in seen:
+        unknowns.observe(*measurement, last=measurement is seen[-1])
+    return unknowns.added_to(total)
 
 
 class _Measurement(NamedTuple):
@@ -186,25 +150,3 @@ def _anisotropy(hyper: Columns, curves: Tensor) -> tuple[Tensor, Tensor]:
     shares = _SHARES / math.sqrt(2 * math.pi)
     mean = (factors * shares).sum(-1, keepdim=True)
     return mean, (factors / mean * _PULLS * shares).sum(-1, keepdim=True)
-
-
-def _with_measurements(total: Tensor, seen: list[_Measurement], variances: list[Tensor]) -> Tensor:
-    """Adds each one's log density given those before it, by Kalman's update of u and P."""
-    mean = dict[int, Tensor]()
-    covariance = {(i, i): variance for i, variance in enumerate(variances)}  # absent means zero
-    for left, (miss, variance, slopes) in zip(reversed(range(len(seen))), seen, strict=True):
-        links: dict[int, Tensor] = {}
-        for (i, j), value in covariance.items():
-            if j < len(slopes):
-                links[i] = links[i].addcmul(value, slopes[j]) if i in links else value * slopes[j]
-        for i, slope in enumerate(slopes):
-            variance = variance + links[i] * slope
-            miss = miss.addcmul(mean[i], slope, value=-1) if i in mean else miss
-        assert isinstance(variance, Tensor)
-        total = total - 0.5 * torch.addcdiv(variance.log(), miss.square(), variance)
-        for i, link in links.items() if left else ():
-            gain = link / variance
-            mean[i] = gain * miss + mean.get(i, 0)
-            for j in (j for j in links if j <= i):
-                covariance[i, j] = covariance[j, i] = covariance.get((i, j), 0) - gain * links[j]
-    return total

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from sbi_lens.cosmography.evidence import Evidence
-from sbi_lens.cosmography.hierarchy import Hierarchy
+from sbi_lens.cosmography.hierarchy import hierarchy_of
+from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.cosmography.hyper import EXPANSION, JointPrior
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.coreset import climb, sample_through_coreset
@@ -46,7 +47,7 @@ def fit_jointly(
     expansion = settings if distances or dispersions else JointPrior()
     variables |= {name: getattr(expansion, name) for name in EXPANSION}
     variables = ({"h0": settings.h0} if distances else {}) | variables
-    hierarchy = Hierarchy.of(lenses, settings.anisotropy)
+    hierarchy = hierarchy_of(lenses, settings.anisotropy)
 
     def sampled(variables: dict[str, Variable], checked: list[Evidence] = lenses) -> Posterior:
         prior = Prior(variables)
@@ -116,7 +117,7 @@ def _reweighting_error(
     if not len(rows):
         return 0.0
     errors, carriers, hierarchy = [], [], hierarchy.subset(rows, np.ones(len(rows)))
-    for part, terms in hierarchy.kernel_terms(prior.complete(posterior.thinned(_CHECKED_DRAWS))):
+    for part, terms in hierarchy.node_terms(prior.complete(posterior.thinned(_CHECKED_DRAWS))):
         place = (part["log_weight"] == 0).cumsum(1)
         first = place <= place[:, -1:] // 2
         halves = [terms.where(half, -torch.inf).logsumexp(-1) for half in (first, ~first)]

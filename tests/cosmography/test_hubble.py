@@ -9,7 +9,7 @@ import sbi_lens
 from sbi_lens import InputError
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
-from sbi_lens.cosmography.hierarchy import Hierarchy
+from sbi_lens.cosmography.hierarchy import hierarchy_of
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import fit_jointly
 from sbi_lens.cosmography.published import Published
@@ -59,7 +59,7 @@ def test_errors_shrink_with_the_root_of_the_number_of_lenses(n):
     median, sigma = joint([distance] * n)
     assert sigma == pytest.approx(2.1 / np.sqrt(n), rel=CHAIN_ERROR)
     row = {"z_lens": 0.5, "z_source": 2.0}
-    one = Hierarchy.of([Evidence(row, distance, published=Published(distance))], "constant")
+    one = hierarchy_of([Evidence(row, distance, published=Published(distance))], "constant")
     h0 = 70 + 2.1 / np.sqrt(n) * torch.linspace(-3, 3, 61)
     values = n * sum(one({"h0": h0, "omega_m": 0 * h0 + 0.3, "w": 0 * h0 - 1}))
     curvature = np.polyfit(70 / h0.double() - 1, values, 2)[0]

@@ -10,7 +10,7 @@ from scipy.stats import gaussian_kde, multivariate_normal, norm
 
 import sbi_lens
 from sbi_lens import InputError
-from sbi_lens.cosmography.hierarchy import Hierarchy
+from sbi_lens.cosmography.hierarchy import hierarchy_of
 from sbi_lens.io.distance_tables import read_distances
 from sbi_lens.physics.jeans import Aperture, dispersion
 
@@ -48,7 +48,7 @@ def log_likelihood(path, h0, **others):
         "h0": torch.tensor(h0)
     }
     kind = "constant" if "mu_beta_ani" in hyper else "osipkov-merritt"
-    values = sum(Hierarchy.of(read_distances(path, None)[1], kind)(hyper)).numpy()
+    values = sum(hierarchy_of(read_distances(path, None)[1], kind)(hyper)).numpy()
     return values - values[0]
 
 

@@ -15,7 +15,7 @@ from realistic_arcs import ZERO_POINT, Lens
 
 import sbi_lens
 from sbi_lens import InputError
-from sbi_lens.cosmography.hierarchy import Hierarchy
+from sbi_lens.cosmography.hierarchy import hierarchy_of
 
 TURNED = 0.05 / 3600 * np.array([[-0.8, 0.6], [0.6, 0.8]])  # and mirrored
 
@@ -101,7 +101,7 @@ def test_hierarc_gives_fitted_lenses_the_same_likelihood(quasars, tmp_path):
         np.random.seed(0)
         theirs.append(peer_hierarc.log_likelihood(lenses, fixed | {"h0": value}))
     hyper = {name: torch.full((3,), value) for name, value in fixed.items()}
-    hierarchy = Hierarchy.of(quasars.evidence(), "osipkov-merritt")
+    hierarchy = hierarchy_of(quasars.evidence(), "osipkov-merritt")
     ours = sum(hierarchy(hyper | {"h0": torch.tensor(h0)})).numpy()
     # hierArc takes a lens's distance and its predicted dispersion to be independent.
     np.testing.assert_allclose(ours - ours[0], np.subtract(theirs, theirs[0]), atol=0.35)
