@@ -53,8 +53,12 @@ class CircularLens:
         ring = self._from_kpc(self.einstein_radius())
         return self._to_kpc(find_root(excess, ring - 1.5, ring + 1.5, steps=5))
 
+    def at(self, radius: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean convergence inside a radius, and 1 / mu_r there."""
+        return self._at(self._from_kpc(radius))
+
     def radial_magnification(self, radius: Tensor) -> Tensor:
-        return 1 / self._at(self._from_kpc(radius))[1]
+        return 1 / self.at(radius)[1]
 
     def selection(self, min_magnification: float) -> Selection:
         """The smallest source offset at which the second image fades to the limit.

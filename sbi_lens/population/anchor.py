@@ -8,7 +8,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.special import ndtr
 
 from sbi_lens.physics.mass.stars import de_vaucouleurs
 from sbi_lens.population.mocks import exp10, gnfw_halo
@@ -105,8 +104,8 @@ class _Lens:
         log_mstar = seen["mu_mstar"] + excess
         log_mdm = seen["mu_dm"] + seen["trend_dm"] * excess + seen["sigma_dm"] * pulls[1]
         mean = (seen["mu_gamma"] + seen["trend_gamma"] * excess).double()
-        share = ndtr(pulls[2].double().where(2 * mean > low + high, -pulls[2]))
-        slope = Slopes(mean, seen["sigma_gamma"].double(), (low, high)).quantile(share).float()
+        slopes = Slopes(mean, seen["sigma_gamma"].double(), (low, high))
+        slope = slopes.at(pulls[2].double()).float()
         place = (2 * slope - low - high) / (high - low)
         log_halo, halo_slope = self._halo[0] + place * (self._halo[1] + place * self._halo[2])
         halo = torch.exp(log_halo + math.log(10) * log_mdm)

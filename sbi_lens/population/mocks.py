@@ -19,7 +19,7 @@ from sbi_lens.runtime.columns import Columns, in_batches, n_rows
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.settings import Settings, off_by_default
 
-_MIN_Z_LENS, _MIN_Z_GAP, _MIN_ERROR = 0.02, 0.05, 0.005
+MIN_Z_LENS, MIN_Z_GAP, MIN_ERROR = 0.02, 0.05, 0.005
 
 
 class Observing(Settings):
@@ -33,15 +33,15 @@ class Observing(Settings):
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
         least = {
-            "z_lens": _MIN_Z_LENS,
-            "log_mstar_err": _MIN_ERROR,
-            "radial_mag_ratio_err": _MIN_ERROR,
+            "z_lens": MIN_Z_LENS,
+            "log_mstar_err": MIN_ERROR,
+            "radial_mag_ratio_err": MIN_ERROR,
         }
         for name, limit in least.items():
             if bounds(getattr(self, name))[1] < limit:
                 raise ValueError(f"{name} must reach at least {limit}")
-        if bounds(self.z_source)[1] < bounds(self.z_lens)[1] + _MIN_Z_GAP:
-            raise ValueError(f"z_source must reach at least {_MIN_Z_GAP} beyond every z_lens")
+        if bounds(self.z_source)[1] < bounds(self.z_lens)[1] + MIN_Z_GAP:
+            raise ValueError(f"z_source must reach at least {MIN_Z_GAP} beyond every z_lens")
         return self
 
 
@@ -73,10 +73,10 @@ class PopulationSimulator(Settings):
         n, model, observing = self.batch_size, self.model, self.observing
         prior = Prior(dict(self.hyper))
         hyper = prior.sample(random, n)
-        z_lens = draw(observing.z_lens, random, n, above=_MIN_Z_LENS)
-        z_source = draw(observing.z_source, random, n, above=z_lens + _MIN_Z_GAP)
-        mass_err = draw(observing.log_mstar_err, random, n, above=_MIN_ERROR)
-        ratio_err = draw(observing.radial_mag_ratio_err, random, n, above=_MIN_ERROR)
+        z_lens = draw(observing.z_lens, random, n, above=MIN_Z_LENS)
+        z_source = draw(observing.z_source, random, n, above=z_lens + MIN_Z_GAP)
+        mass_err = draw(observing.log_mstar_err, random, n, above=MIN_ERROR)
+        ratio_err = draw(observing.radial_mag_ratio_err, random, n, above=MIN_ERROR)
         kpc, sigma_crit = model.cosmology.lensing_scales(z_lens, z_source)
 
         log_msps, log_reff = draw_light(model, hyper, random)

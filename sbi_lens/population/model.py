@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from sbi_lens.inference.priors import Prior, Variable, bounds, normal_log_prob, uniform
+from sbi_lens.inference.priors import Prior, Variable, bounds, uniform
 from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.mass import haloes
 from sbi_lens.runtime.columns import Columns
@@ -21,6 +21,7 @@ from sbi_lens.runtime.settings import Settings, off_by_default
 Method = Literal["exact", "neural"]
 ModelName = Literal["extended", "base"]
 Lensing = Literal["positions", "positions-unbounded", "einstein-radius", "half-separation"]
+MassName = Literal["gnfw", "power-law", "contracted"]
 MagnificationLimit = Annotated[float, Field(ge=0.01, le=20)]  # of the second image
 
 TRENDS = ("beta_dm", "xi_dm", "beta_gamma", "xi_gamma")  # zero in the base model
@@ -66,7 +67,8 @@ class HyperPrior(Settings):
         return self
 
     def for_model(self, model: ModelName) -> Prior:
-        return Prior(dict(self) | (dict.fromkeys(TRENDS, 0.0) if model == "base" else {}))
+        variables = {name: getattr(self, name) for name in HyperPrior.model_fields}
+        return Prior(variables | (dict.fromkeys(TRENDS, 0.0) if model == "base" else {}))
 
 
 class Model(Settings):
@@ -80,6 +82,12 @@ class Model(Settings):
     omega_m: float = Field(0.3, ge=0.05, le=1)
     theta_err: float = off_by_default(ge=0, le=1)  # of each image's position, arcsec
     log_r_eff_err: float = off_by_default(ge=0, le=0.3)  # dex
+    mass: MassName = off_by_default("gnfw")
+    concentration: float | None = off_by_default(None, ge=1, le=30)  # None: by the halo's mass
+    halo_follows: Literal["measured", "true"] = off_by_default("measured")  # which stellar mass
+    dispersions: Literal["jeans", "relation", "unused"] = off_by_default("jeans")
+    beta_ani: float = off_by_default(ge=-0.8, le=0.6)  # 1 - (tangential / radial dispersion)^2
+    relative_theta_e_err: float = off_by_default(ge=0, le=0.3)  # for lenses that state none
 
     @model_validator(mode="after")
     def _check_slopes(self) -> Self:
@@ -112,6 +120,23 @@ class Model(Settings):
         means there, and `trend_dm` and `trend_gamma` their derivatives in log M*. `log_light` is
         the log density of the two measurements. All of it is Gaussian, and so exact.
         """
+        light = self.stellar_mass(hyper, lenses)
+        mu_dm, mu_gamma = self.halo_means(hyper, light["log_msps"], lenses["log_reff"])
+        return {
+            "mu_mstar": light["log_msps"] + hyper["log_alpha_sps"],
+            "sigma_mstar": light["sigma_msps"],
+            "mu_dm": mu_dm,
+            "sigma_dm": hyper["sigma_dm"],
+            "mu_gamma": mu_gamma,
+            "sigma_gamma": hyper["sigma_gamma"],
+            "trend_dm": mass_trend(hyper, "dm"),
+            "trend_gamma": mass_trend(hyper, "gamma"),
+            "light_chi2": light["light_chi2"],
+            "log_light": light["log_light"],
+        }
+
+    def stellar_mass(self, hyper: Columns, lenses: Columns) -> Columns:
+        """The Gaussian of log M*(sps) given a size and a measured mass, and their density."""
         mean, variance = hyper["mu_mstar"], hyper["sigma_mstar"] ** 2
         size_excess = lenses["log_reff"] - self.mean_log_size(hyper, mean)
         size_variance = hyper["sigma_reff"] ** 2 + hyper["beta_reff"] ** 2 * variance
@@ -120,20 +145,12 @@ class Model(Settings):
         mass_excess = lenses["log_mstar"] - mean
         mass_variance = variance + lenses["log_mstar_err"] ** 2
         gain = variance / mass_variance
-        mean = mean + gain * mass_excess
-        mu_dm, mu_gamma = self.halo_means(hyper, mean, lenses["log_reff"])
+        chi2 = size_excess**2 / size_variance + mass_excess**2 / mass_variance
         return {
-            "mu_mstar": mean + hyper["log_alpha_sps"],
-            "sigma_mstar": gain.sqrt() * lenses["log_mstar_err"],
-            "mu_dm": mu_dm,
-            "sigma_dm": hyper["sigma_dm"],
-            "mu_gamma": mu_gamma,
-            "sigma_gamma": hyper["sigma_gamma"],
-            "trend_dm": mass_trend(hyper, "dm"),
-            "trend_gamma": mass_trend(hyper, "gamma"),
-            "light_chi2": size_excess**2 / size_variance + mass_excess**2 / mass_variance,
-            "log_light": normal_log_prob(size_excess, 0.0, size_variance.sqrt())
-            + normal_log_prob(mass_excess, 0.0, mass_variance.sqrt()),
+            "log_msps": mean + gain * mass_excess,
+            "sigma_msps": gain.sqrt() * lenses["log_mstar_err"],
+            "light_chi2": chi2,
+            "log_light": -0.5 * (chi2 + torch.log(4 * math.pi**2 * size_variance * mass_variance)),
         }
 
     def given_noisy_light(self, hyper: Columns, lenses: Columns) -> Columns:
@@ -198,6 +215,10 @@ class Slopes:
         steps = torch.special.ndtri(share.clamp(1e-300, 1 - 1e-15))
         steps = steps.where(self.mean > self._centre, -steps)
         return (self.mean + self.sigma * steps).clamp(*self._limits)
+
+    def at(self, pull: Tensor) -> Tensor:
+        """The slope with the rank of a unit normal's value. It moves smoothly with the mean."""
+        return self.quantile(torch.special.ndtr(pull.where(self.mean > self._centre, -pull)))
 
     def _tails(self) -> tuple[Tensor, Tensor | None]:
         """The shares inside the nearer limit and beyond the other, if that is not negligible.

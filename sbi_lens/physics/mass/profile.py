@@ -55,3 +55,17 @@ class Profile:
         chord = torch.addcmul(inner_slope, bend, t)
         log_mass = torch.addcmul(inner.log(), chord, t, value=LOG_RADII.step)
         return log_mass, torch.addcmul(chord, torch.addcmul(bend, cubic, t), t)
+
+
+@dataclass(frozen=True)
+class Mass:
+    """One mass as lensing feels it, within cylinders, and as the stars do, within spheres."""
+
+    projected: Profile
+    spherical: Profile
+
+    def __add__(self, other: "Mass") -> "Mass":
+        return Mass(self.projected + other.projected, self.spherical + other.spherical)
+
+    def __mul__(self, factor: Tensor) -> "Mass":
+        return Mass(self.projected * factor, self.spherical * factor)

@@ -1,9 +1,11 @@
 """From spherical shells to enclosed and projected mass: how the profile tables are made."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from sbi_lens.physics.mass.profile import LOG_RADII
+from sbi_lens.physics.mass.profile import LOG_RADII, Profile
 from sbi_lens.physics.tables import Axis
 
 _SHELLS_PER_CELL = 12
@@ -58,3 +60,29 @@ def in_cylinders(shells: Tensor) -> Tensor:
         shell = (cell + offset).clamp(max=LOG_SHELLS.size - 1)
         kernel.scatter_add_(1, shell, share * weights / cosh**2)
     return torch.stack([accumulate(shells) @ kernel.T, shells @ kernel.T], -2)
+
+
+def project(spherical: Profile) -> Profile:
+    """The same integral from a profile's own samples. Beyond them, M is linear in ln r."""
+    samples = spherical.samples
+    projected = samples.flatten(1) @ _projection(samples.device)
+    return Profile(projected.view_as(samples), spherical.scale_radius)
+
+
+@cache
+def _projection(device: torch.device) -> Tensor:
+    """Between samples, M / r^1.3 is a cubic in ln r: it varies least in the inner halo."""
+    from scipy.interpolate import CubicHermiteSpline
+
+    power, x = 1.3, LOG_RADII.values()
+    mass, shells = torch.eye(2 * len(x), dtype=x.dtype).chunk(2)
+    flatten = torch.exp(-power * x)[:, None]
+    spline = CubicHermiteSpline(x, mass * flatten, (shells - power * mass) * flatten)
+    cosh, weights = sight_line()
+    log_r = x[:, None] + cosh.log()
+    at = log_r.clamp(max=x[-1])
+    value, slope = (torch.from_numpy(spline(at, order)) for order in (0, 1))
+    slope, weights = slope + power * value, (torch.exp(power * at) * weights / cosh**2)[..., None]
+    matrix = torch.cat([(value + slope * (log_r - at)[..., None]) * weights, slope * weights])
+    matrix = matrix.sum(1).T
+    return matrix.where(matrix.abs() > 1e-20, 0.0).to(device, torch.float32)

@@ -1,0 +1,1 @@
+"""From the parent galaxies to the lenses that a survey finds."""

@@ -1,0 +1,1 @@
+"""The exact fit of any lenses, through weighted nodes."""
