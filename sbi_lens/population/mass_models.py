@@ -192,7 +192,7 @@ class ContractedNfw(MassModel):
         concentration = torch.full_like(m200, model.concentration) if model.concentration else usual
         r200 = model.cosmology.r200(m200, galaxies["z_lens"])
         pulling = stars and stars * galaxies["contraction_efficiency"]
-        halo = contracted_nfw(m200, r200, concentration, self._unit(galaxies), pulling)
+        halo = contracted_nfw(m200, r200, concentration, self._unit(galaxies), pulling, model.contraction)
         return Mass(project(halo), halo)
 
 

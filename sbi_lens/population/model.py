@@ -15,6 +15,7 @@ from torch import Tensor
 from sbi_lens.inference.priors import Prior, Variable, bounds, uniform
 from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.mass import haloes
+from sbi_lens.physics.mass.contraction import Recipe
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.settings import Settings, off_by_default
 
@@ -83,6 +84,7 @@ class Model(Settings):
     theta_err: float = off_by_default(ge=0, le=1)  # of each image's position, arcsec
     log_r_eff_err: float = off_by_default(ge=0, le=0.3)  # dex
     mass: MassName = off_by_default("gnfw")
+    contraction: Recipe = off_by_default("adiabatic")
     concentration: float | None = off_by_default(None, ge=1, le=30)  # None: by the halo's mass
     halo_follows: Literal["measured", "true"] = off_by_default("measured")  # which stellar mass
     dispersions: Literal["jeans", "relation", "unused"] = off_by_default("jeans")

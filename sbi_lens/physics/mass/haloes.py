@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from sbi_lens.physics.mass.contraction import simulated_shells
 from sbi_lens.physics.mass.profile import Profile
 from sbi_lens.physics.mass.projection import LOG_SHELLS, accumulate, in_cylinders, in_spheres
 from sbi_lens.physics.mass.stars import stellar_shells
 from sbi_lens.physics.tables import Axis, Table
 
 APERTURE = 5.0  # kpc: the radius within which M_DM,5 is projected
-BARYON_FRACTION = 0.157
 SLOPES = Axis(0.0, 2.5, 1251)
 
 # Sizes step by two shells, so that one row of stellar shells serves them all, shifted.
@@ -67,13 +67,9 @@ def _contracted_table(device: torch.device) -> Table:
     )
     all_shells = stellar_shells(span.values()).clamp(min=1e-100)
     stars = torch.stack([accumulate(all_shells), all_shells])
-    baryons = _LOG_MASS_RATIOS.values().exp()[:, None] * (1 - BARYON_FRACTION) / BARYON_FRACTION
-    rows = []
+    ratios, rows = _LOG_MASS_RATIOS.values().exp()[:, None], []
     for star_mass, star_shells in stars.unfold(1, LOG_SHELLS.size, 2).flip(1).unbind(1):
-        eta = baryons * (star_mass / nfw_mass)
+        shells = simulated_shells(nfw_mass, nfw_shells, ratios * star_mass, ratios * star_shells)[1]
         # The published mock has no factor (1 - f_bar) here, and never falls below NFW.
-        boost = 0.38 * torch.exp(0.53 * torch.log(eta + 1.16))
-        eta_gradient = baryons * star_shells - eta * nfw_shells
-        shells = nfw_shells * (0.45 + boost) + 0.53 * boost / (eta + 1.16) * eta_gradient
         rows.append(torch.maximum(shells, nfw_shells))
     return Table(in_cylinders(torch.stack(rows)), _LOG_SIZES, _LOG_MASS_RATIOS, device=device)
