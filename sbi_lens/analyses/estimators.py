@@ -12,6 +12,7 @@ from sbi_lens.runtime.devices import CPU
 
 Reads = Literal["catalogues", "images", "custom"]
 _BUILT_IN = {"catalogues": "population", "images": "images", "galaxies": "galaxies"}
+_BUILT_IN |= {name: name for name in ("gnfw", "power-law", "contracted")}  # for any other lenses
 
 
 def estimator_path(given: str | Path | None, built_in: str) -> Path:

@@ -94,6 +94,9 @@ def _read(source: ConfigLike) -> dict[str, Any]:
     instrument = values.get("instrument")
     if isinstance(instrument, dict) and isinstance(instrument.get("psf"), str):
         instrument["psf"] = str(Path(source).parent / instrument["psf"])
+    parent = values.get("parent")
+    if isinstance(parent, dict) and isinstance(parent.get("table"), str):
+        parent["table"] = str(Path(source).absolute().parent / parent["table"])
     simulator = values.get("simulator")
     if isinstance(simulator, dict) and ".py:" in str(simulator.get("function")):
         simulator["function"] = str(Path(source).absolute().parent / simulator["function"])
@@ -105,6 +108,8 @@ def _read(source: ConfigLike) -> dict[str, Any]:
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     sections = [key for key in base if type(changes.get(key)) is type(base[key]) is dict]
+    # A table of parent galaxies takes the place of the whole formula.
+    sections = [key for key in sections if key != "parent" or "table" not in changes[key]]
     return base | changes | {key: base[key] | changes[key] for key in sections}
 
 

@@ -18,7 +18,10 @@ from sbi_lens.neural.estimator import Estimator
 from sbi_lens.neural.training import Examples
 from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.population import features
+from sbi_lens.population.amortised.features import contexts
+from sbi_lens.population.amortised.training import training_examples
 from sbi_lens.population.mocks import PopulationSimulator
+from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.simulator import Simulator, simulate_rows
@@ -44,6 +47,11 @@ def network_for(
             partial(ColumnEstimator, features.contexts_for(simulator), architecture),
             partial(features.training_examples, simulator),
         )
+    if isinstance(simulator, SurveySimulator):
+        return (
+            partial(ColumnEstimator, contexts(simulator.population), architecture),
+            partial(training_examples, simulator),
+        )
     assert isinstance(settings, CustomConfig)
     columns = store.attributes["columns"] if store else settings.simulator("training").example
     outputs = [name for name in columns if not name.startswith("true_") and name != SUCCEEDED]
@@ -64,7 +72,7 @@ def fresh_examples(
     held_out = _held_out(simulator, prepare, seed)
     size = simulator.batch_size * -(-_LEAST_HELD_OUT // simulator.batch_size)
     if batch_size >= size:  # such batches are meant for a GPU, which also simulates many at once
-        if isinstance(simulator, ImageSimulator | PopulationSimulator):
+        if isinstance(simulator, ImageSimulator | PopulationSimulator | SurveySimulator):
             simulator = simulator.model_copy(update={"least_batch": _LARGE_BATCHES * batch_size})
         size = _LARGE_BATCHES * batch_size
 

@@ -24,7 +24,7 @@ _RANKED_LENSES = 200
 @dataclass(frozen=True)
 class Trial(ABC):
     n_lenses: int
-    estimator: Path
+    estimator: Path | None  # None: the built-in one, or none
     device: torch.device
 
     def __call__(self, index: int) -> Receipt:
@@ -34,6 +34,11 @@ class Trial(ABC):
                 return self._fit(index)
         except InputError as error:
             return {"refused": str(error)}
+
+    @property
+    def estimator_file(self) -> Path:
+        assert self.estimator
+        return self.estimator
 
     @abstractmethod
     def _fit(self, index: int) -> Receipt: ...
@@ -54,8 +59,8 @@ def receipt(
         ]
 
     return {
-        "truth": {name: truth[name] for name in posterior.draws},
-        "draws": {name: values.tolist() for name, values in posterior.thinned(DRAWS).items()},
+        "truth": {name: truth[name] for name in posterior.draws if name in truth},
+        "draws": {k: v.tolist() for k, v in posterior.thinned(DRAWS).items() if k in truth},
         "lenses": {name: [plain(values) for values in found] for name, found in lenses.items()},
         "converged": posterior.diagnostics.get("converged", True),
         "lenses_not_ok": sum(status != OK for status in statuses),

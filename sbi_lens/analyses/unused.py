@@ -12,19 +12,20 @@ from sbi_lens.runtime.settings import Settings
 NETWORK = tuple(f"training.{key}" for key in (*Architecture.model_fields, *Schedule.model_fields))
 NETWORK += ("training.observed",)
 _FIT = ("model", "prior", "sampling")
+_SELECTION = ("parent", "selection")
 _OF_MOCKS = ("training", "code")
 # What each command reads, for each kind of config: sections, or single keys.
 READS: dict[str, dict[str, tuple[str, ...]]] = {
-    "fit population": {"catalogues": _FIT},
+    "fit population": {"catalogues": (*_FIT, *_SELECTION)},
     "fit images": {"images": _FIT},
     "fit h0": {"images": (*(f"model.{key}" for key in JointPrior.model_fields), "prior.gamma")},
     "simulate --purpose survey": {
-        "catalogues": ("model", "survey"),
+        "catalogues": ("model", "survey", "forecast", *_SELECTION),
         "images": ("prior", "instrument", "survey"),
         "custom": ("prior", *_OF_MOCKS),
     },
     "train": {
-        "catalogues": ("model", "prior", "training"),
+        "catalogues": ("model", "prior", "training", "selection"),
         "images": ("prior", "instrument", "survey", "training"),
         "custom": ("prior", *_OF_MOCKS),
     },
@@ -34,7 +35,7 @@ READS: dict[str, dict[str, tuple[str, ...]]] = {
         "custom": ("prior", "code", *NETWORK),
     },
     "calibrate": {
-        "catalogues": (*_FIT, "survey", "calibration", "fits"),
+        "catalogues": (*_FIT, *_SELECTION, "survey", "calibration", "fits"),
         "images": (*_FIT, "instrument", "survey", "calibration", "fits"),
         "custom": ("prior", "code", "calibration"),
     },

@@ -147,7 +147,9 @@ def train(
 
 @fit.command()
 def population(
-    source: Annotated[str, Argument(metavar="INPUT", help="A catalogue or a store.")],
+    source: Annotated[
+        str, Argument(metavar="INPUT", help="A catalogue, a store, or the folder of fit images.")
+    ],
     out: ResultFolder,
     config: ConfigOption = None,
     method: Annotated[Literal["exact", "neural"], Option(help="The likelihood.")] = "exact",
@@ -159,7 +161,10 @@ def population(
         Option(help="What is fitted of the images; by default, what needs no unstated selection."),
     ] = None,
     ignore_magnification: Annotated[
-        bool, Option("--ignore-magnification", help="Leave out the radial magnification ratios.")
+        bool, Option("--ignore-magnification", help="Leave out magnification ratios and slopes.")
+    ] = False,
+    ignore_selection: Annotated[
+        bool, Option("--ignore-selection", help="Describe the lenses, whatever the config selects.")
     ] = False,
     estimator: EstimatorFile = None,
     column: Renames = None,
@@ -177,6 +182,7 @@ def population(
         model=model,
         lensing=lensing,
         ignore_magnification=ignore_magnification,
+        ignore_selection=ignore_selection,
         estimator=estimator,
         columns=_parse_renames(column),
         seed=seed,

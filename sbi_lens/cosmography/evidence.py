@@ -77,7 +77,7 @@ def _modelled(lens: Evidence, own: dict[str, float], anisotropy: Anisotropy) -> 
     offsets, variance = slopes - slopes.mean(), max(float(slopes.var()), 1e-12)
     pull = 1 - math.sqrt(1 - _KERNEL**2)
     centres, kernel = slopes - pull * offsets, _KERNEL**2 * variance
-    shift, freed, log_weight = _without_prior(prior.gamma, centres, kernel)
+    shift, freed, log_weight = without_prior(prior.gamma, centres, kernel)
     each = {
         "log_weight": 0 * slopes,
         "slope": centres,
@@ -122,7 +122,7 @@ def _modelled(lens: Evidence, own: dict[str, float], anisotropy: Anisotropy) -> 
     return {k: v.where(v.isfinite(), v[v.isfinite()].median()) for k, v in each.items()}
 
 
-def _without_prior(prior: Any, centres: Tensor, variance: float) -> tuple[Tensor, float, Tensor]:
+def without_prior(prior: Any, centres: Tensor, variance: float) -> tuple[Tensor, float, Tensor]:
     """A kernel over the prior is a Gaussian again: its shift, its variance and its log mass.
 
     That is exact for a flat or a normal prior, and right to second order for any other.

@@ -5,10 +5,10 @@ import torch
 
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hierarchy import hierarchy_of
-from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.cosmography.hyper import EXPANSION, JointPrior
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian, log_posterior
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Normal, Prior, TruncatedNormal, Variable

@@ -26,6 +26,7 @@ from sbi_lens.runtime.random import Random
 MAX_ERROR = 0.2
 _FEW_ITEMS, _CANDIDATES, _MOST_CHOSEN, _AT_ONCE = 160, 2000, 400, 12
 _POINTS, _INFLATION, _TOLERANCE, _ATTEMPTS = 32, 1.5, 0.04, 4
+_MANY_ITEMS = 20_000
 _MAX_ITERATIONS, _MAX_STEP = 60, 0.8
 _STEP_SHARES = np.array([[2.0], [1.0], [0.3], [0.05]])
 
@@ -84,20 +85,26 @@ def sample_through_coreset(
             likelihood, prior, mode, settings, random, upper_tails(likelihood, prior, mode, funnels)
         )
     matcher = _Matcher(likelihood, prior, start, random)
-    mode = laplace(matcher.refit(start.draw(random, _POINTS, _INFLATION).numpy()), prior, start)
-    few = matcher.refit(mode.draw(random, _POINTS, _INFLATION).numpy())
+    # Each point is a pass over every item. With very many, `start` has the posterior's shape.
+    many = len(likelihood) > _MANY_ITEMS
+    count = min(len(prior.free) + 2, _POINTS) if many else _POINTS
+    few = matcher.refit(start.draw(random, count, _INFLATION).numpy())
+    mode = laplace(few, prior, start)
+    few = few if many else matcher.refit(mode.draw(random, count, _INFLATION).numpy())
     if tails := upper_tails(few, prior, mode, funnels):
         each = max(_POINTS // len(tails), 4)
         few = matcher.refit(np.concatenate([tail.draw(random, each) for tail in tails]))
     for attempt in range(1, _ATTEMPTS + 1):
         posterior = sample(few, prior, mode, settings, random, tails)
-        points = prior.to_normal(posterior.thinned(_POINTS)).numpy()
+        points = prior.to_normal(posterior.thinned(_POINTS // 4 if many else _POINTS)).numpy()
         error = float(
             np.std(log_posterior(few, prior, points) - log_posterior(likelihood, prior, points))
         )
         if error <= MAX_ERROR or attempt == _ATTEMPTS:
             break
-        few = matcher.refit(prior.to_normal(posterior.thinned(2 * _POINTS)).numpy())
+        few = matcher.refit(
+            prior.to_normal(posterior.thinned(count if many else 2 * count)).numpy()
+        )
     return Posterior(posterior.draws, posterior.diagnostics | {"coreset_error": error})
 
 

@@ -23,6 +23,15 @@ def interval(values: dict[str, float]) -> str:
 
 
 @dataclass(frozen=True)
+class Pointwise:
+    """Each lens's log-likelihood at some of the draws of every chain."""
+
+    draws: np.ndarray  # their places in a chain
+    rows: np.ndarray  # of the catalogue, from 0
+    values: np.ndarray  # (chain, draw, lens)
+
+
+@dataclass(frozen=True)
 class Posterior:
     """Named draws of shape (chain, draw), with their diagnostics."""
 
@@ -61,7 +70,9 @@ class Posterior:
         rows = np.linspace(0, size - 1, n).astype(int)
         return {name: torch.from_numpy(d.ravel()[rows]) for name, d in self.draws.items()}
 
-    def save(self, path: Path, attributes: dict[str, Any]) -> None:
+    def save(
+        self, path: Path, attributes: dict[str, Any], pointwise: Pointwise | None = None
+    ) -> None:
         """Write netCDF in the layout that ArviZ opens."""
         import h5netcdf  # xarray would first import all of Dask
 
@@ -74,6 +85,17 @@ class Posterior:
                 group.create_variable(axis, (axis,), data=np.arange(size))
             for name, draws in self.draws.items():
                 group.create_variable(name, tuple(axes), data=draws)
+            if pointwise:
+                group = file.create_group("log_likelihood")
+                labels = {
+                    "chain": np.arange(shape[0]),
+                    "draw": pointwise.draws,
+                    "lens": pointwise.rows,
+                }
+                group.dimensions = {axis: len(values) for axis, values in labels.items()}
+                for axis, values in labels.items():
+                    group.create_variable(axis, (axis,), data=values)
+                group.create_variable("lenses", tuple(labels), data=pointwise.values)
 
     @classmethod
     def load(cls, path: Path, diagnostics: dict[str, Any]) -> "Posterior":

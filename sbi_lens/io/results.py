@@ -12,7 +12,7 @@ import pandas as pd
 
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
-from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.posterior import Pointwise, Posterior
 from sbi_lens.population.checks import Check
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.runtime.files import json_text, read_json
@@ -32,10 +32,13 @@ def versions() -> dict[str, str]:
 
 
 def save_result(
-    result: PopulationResult | LensResult, report: str, staged: Callable[[str], Path]
+    result: PopulationResult | LensResult,
+    report: str,
+    staged: Callable[[str], Path],
+    pointwise: Pointwise | None = None,
 ) -> None:
     """To the paths that `staged` gives. The summary goes last: a folder that has one is whole."""
-    result.posterior.save(staged(POSTERIOR), header("result"))
+    result.posterior.save(staged(POSTERIOR), header("result"), pointwise)
     # What the user's catalogue held keeps every digit.
     exact = {
         name: object

@@ -19,6 +19,7 @@ MAX_LENSES = 200_000
 Limits = Mapping[str, tuple[float, float, str]]  # a column's range, and its meaning
 Problem = tuple[np.ndarray, str, str]  # which rows, our column, and a message for the cell's value
 
+_ORDER_DOUBT = 5.0  # errors by which a measured source may lie before its lens
 _TOTALS = ("total", "sum", "mean", "average")
 
 REDSHIFTS = {
@@ -173,8 +174,9 @@ class Schema:
             outside = (column < low) | (column > high)
             yield outside, name, f"{{}} is outside {low} to {high}. Give {meaning}"
         if "z_source" in values and "z_lens" in values:
+            errors = (np.nan_to_num(values.get(f"{name}_err", 0.0)) for name in REDSHIFTS)
             yield (
-                values["z_source"] <= values["z_lens"],
+                values["z_source"] + _ORDER_DOUBT * np.hypot(*errors) <= values["z_lens"],
                 "z_source",
                 "at {} the source is not behind the lens. Check both redshifts",
             )

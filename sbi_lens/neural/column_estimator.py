@@ -66,6 +66,12 @@ class ColumnEstimator(Estimator):
         found = density.get_uncorrected_mog(context)
         return found.logits.log_softmax(-1), found.means[..., 0], 1 / found.precisions[..., 0, 0]
 
+    def knows(self, name: str, values: Tensor) -> Tensor:
+        """Which values of a column lie in or near the range trained on."""
+        low, high = self.ranges[name]
+        margin = 0.05 * (high - low) + 1e-3
+        return (values > low - margin) & (values < high + margin)
+
     @property
     def design(self) -> dict[str, Any]:
         return super().design | {"contexts": self.contexts, "ranges": self.ranges}

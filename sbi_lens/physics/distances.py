@@ -43,6 +43,9 @@ class Cosmology:
         """In Mpc."""
         return self.comoving_distance(torch.zeros_like(z), z) / (1000 * (1 + z))
 
+    def kpc_per_arcsec(self, z: Tensor) -> Tensor:
+        return 1000 * ARCSEC * self.angular_distance(z)
+
     def lensing_scales(self, z_lens: Tensor, z_source: Tensor) -> tuple[Tensor, Tensor]:
         """The kpc per arcsec at the lens, and the critical surface density in Msun / kpc^2."""
         to_lens, ratio = self._to_lens_and_ratio(z_lens, z_source)

@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 
-import numpy as np
 import torch
 
 from sbi_lens.errors import some_of
 from sbi_lens.inference.coreset import MAX_ERROR
-from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.results import OK
 from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
-from sbi_lens.population.fit import OUTLIER, PopulationFit
-from sbi_lens.population.model import Lensing
+from sbi_lens.population.fitter import OUTLIER, UNMEASURED, PopulationFit, PopulationFitter
+from sbi_lens.population.prior_limits import prior_limits
+from sbi_lens.population.weighted.fit import MAX_NODE_ERROR
 from sbi_lens.runtime.columns import Columns
 
 
@@ -27,7 +26,13 @@ def cautions(
             f"{diagnostics['min_ess']:.0f} effective draws, R-hat {diagnostics['max_r_hat']:.2f}. "
             "Raise max_calls under [sampling] in a config."
         )
-    if diagnostics.get("grid_error", 0) > MAX_GRID_ERROR:
+    limit = MAX_NODE_ERROR if "nodes" in diagnostics else MAX_GRID_ERROR
+    if diagnostics.get("selection_error", 0) > 1.5 * MAX_NODE_ERROR:
+        found.append(
+            f"The selection's normaliser is off by {diagnostics['selection_error']:.2f} in "
+            "log-likelihood, which may move a parameter by as many sigma."
+        )
+    if diagnostics.get("grid_error", 0) > limit:
         found.append(
             "The grids did NOT converge: their log-likelihood is off by "
             f"{diagnostics['grid_error']:.2f}, "
@@ -45,8 +50,10 @@ def cautions(
             by_status["Outliers, left out: check them for typing errors"].append(
                 f"{name} ({status.partition(': ')[2]})"
             )
+        elif status.startswith(UNMEASURED):
+            by_status["With no image fit that is ok, and so counted as a selection"].append(name)
         elif status != OK:
-            by_status[status.capitalize()].append(name)
+            by_status[status[0].upper() + status[1:]].append(name)
     found += [
         f"{status} ({len(group)} of {len(names)}): {some_of(group)}."
         for status, group in by_status.items()
@@ -58,14 +65,16 @@ def cautions(
         for name, check in checks.items()
         if not check.passed
     ]
-    return found + prior_limits(fit.posterior, prior)
+    return found + prior_limits(fit.posterior, prior).warnings
 
 
-def lensing_cautions(lenses: Columns, lensing: Lensing) -> list[str]:
+def lensing_cautions(given: Columns, fitter: PopulationFitter) -> list[str]:
     """Where the chosen use of the images is known to bias the fit."""
+    lensing, absent = fitter.lensing, torch.full_like(given["z_lens"], torch.nan)
+    images, ring = (given.get(name, absent).isfinite() for name in ("theta_1", "theta_e"))
     if lensing == "positions-unbounded":
         return ["Sources are taken to be detectable at any offset, which biases most surveys."]
-    if lensing == "einstein-radius" and (lenses["ring"] == lenses["half_separation"]).any():
+    if lensing == "einstein-radius" and (images & ~ring).any():
         return [
             "Half the image separation stands in for the Einstein radius, which biases large "
             "samples. --lensing half-separation does not make that approximation."
@@ -73,12 +82,17 @@ def lensing_cautions(lenses: Columns, lensing: Lensing) -> list[str]:
     return []
 
 
-def unused_cells(given: Columns, names: list[str], lensing: Lensing) -> list[str]:
-    absent = torch.full_like(given["z_lens"], torch.nan)
-    images, ring, ratio = (
-        given.get(name, absent).isfinite() for name in ("theta_1", "theta_e", "radial_mag_ratio")
+def unused_cells(given: Columns, names: list[str], fitter: PopulationFitter) -> list[str]:
+    absent, lensing = torch.full_like(given["z_lens"], torch.nan), fitter.lensing
+    images, ring, ratio, source, slope = (
+        given.get(name, absent).isfinite()
+        for name in ("theta_1", "theta_e", "radial_mag_ratio", "z_source", "gamma")
     )
     notes = {
+        "There is no source redshift, so it was inferred": ~source & given["z_lens"].isfinite(),
+        "The network took the magnification ratio, and gamma was not used": (
+            slope & ratio & images & (fitter.estimator is not None)
+        ),
         "A magnification ratio needs both images, so it was not used": ratio & ~images,
         "The two images were fitted, and theta_e was not used": (
             ring & images & (lensing != "einstein-radius")
@@ -89,24 +103,3 @@ def unused_cells(given: Columns, names: list[str], lensing: Lensing) -> list[str
         for note, rows in notes.items()
         if rows.any()
     ]
-
-
-def prior_limits(posterior: Posterior, prior: Prior) -> list[str]:
-    """Names the parameters that the prior decides, wholly or on one side."""
-    unconstrained, against_edge = [], []
-    for name, distribution in prior.free.items():
-        shares = distribution.cdf(torch.from_numpy(posterior.draws[name])).numpy().ravel()
-        lower, upper = np.percentile(shares, [16, 84])
-        if upper - lower > 0.5:  # the prior itself gives 0.68
-            unconstrained.append(name)
-            continue
-        # A Gaussian 1.7 sigma from an edge has 3.5% of its draws within 0.3 sigma of it.
-        reach = 0.15 * (upper - lower)
-        for limit, distances in zip(distribution.bounds, (shares, 1 - shares), strict=True):
-            if np.mean(distances < reach) > 0.035:
-                against_edge.append(f"{name} (at {limit:g})")
-    messages = {
-        "The data barely constrain {}: the prior sets the range.": unconstrained,
-        "The posterior lies against the prior's edge for {}.": against_edge,
-    }
-    return [message.format(", ".join(names)) for message, names in messages.items() if names]

@@ -17,6 +17,8 @@ STATISTICS = {
     "scatter": "scatter of Einstein radii",
     "mass_correlation": "correlation of Einstein radius with stellar mass",
     "size_correlation": "correlation of Einstein radius with size",
+    "dispersion": "mean velocity dispersion",
+    "slope": "mean lensing slope",
 }
 LEAST_TAIL = 0.01
 MIN_LENSES = 5
@@ -79,7 +81,7 @@ def predictive_checks(
     predicted, observed = concatenate(surveys), _statistics(lenses, uses_ring)
     return {
         name: Check(float(observed[name]), predicted[name].tolist())
-        for name in STATISTICS
+        for name in observed
         if observed[name].isfinite() and predicted[name].isfinite().all()
     }
 

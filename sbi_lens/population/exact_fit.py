@@ -26,7 +26,9 @@ _MAX_MOVES, _ATTEMPTS = 20, 3
 _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
-def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) -> Posterior:
+def fit_exact(
+    scout: Scout, prior: Prior, sampling: Sampling, random: Random
+) -> tuple[Posterior, ExactLikelihood]:
     log("Finding the mode")
     likelihood, approximation = find_mode(scout, prior, random)
     if tails := upper_tails(likelihood, prior, approximation, HALO_SCATTERS):
@@ -47,7 +49,7 @@ def fit_exact(scout: Scout, prior: Prior, sampling: Sampling, random: Random) ->
         likelihood = focused(scout, prior, focus, likelihood.refinement)
         if _grid_error(scout, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
             likelihood = focused(scout, prior, focus, likelihood.refinement + 1)
-    return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error})
+    return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error}), likelihood
 
 
 def find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelihood, Gaussian]:

@@ -17,7 +17,7 @@ from sbi_lens.physics.mass.haloes import APERTURE
 from sbi_lens.population import anchor
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import PopulationSimulator, gnfw_halo, measured_ring, with_stars
-from sbi_lens.population.model import Model, beyond_the_grid
+from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 from sbi_lens.population.nodes import LN10
 from sbi_lens.runtime.columns import Columns, in_batches, n_rows, take, to_device
 from sbi_lens.runtime.random import Random
@@ -142,6 +142,15 @@ def features(model: Model, seen: Columns, lenses: Columns) -> Columns:
         "ratio": _SCALE * (lenses["ratio"] - typical_ratio) / asymmetry,
         "ratio_err": _SCALE * lenses["ratio_err"] / asymmetry,
     }
+
+
+def log_jacobian(lenses: Columns, lensing: Lensing) -> Tensor:
+    """What turns the targets' density into that of the images in kpc, but for `log_spread`."""
+    paired = lenses["asymmetry"].isfinite() & (lensing != "einstein-radius")
+    length = lenses["half_separation"].where(paired, lenses["ring"])
+    ratio = torch.log(_SCALE / lenses["asymmetry"]).where(lenses["ratio"].isfinite(), 0.0)
+    asymmetry = torch.log(_SCALE / (2 * length)) if lensing == "positions" else 0.0
+    return ratio + asymmetry - length.log()
 
 
 def as_measured(columns: Columns, has_images: Tensor, has_ratio: Tensor) -> Columns:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.special import ndtr
@@ -39,6 +40,12 @@ class Population:
     def finding(self) -> str:
         return self.selection.finding if self.selection else "all"
 
+    @property
+    def faintest(self) -> float:
+        """The least magnification of a second image that is found."""
+        stated = self.selection and self.selection.min_magnification
+        return stated or self.model.min_magnification or 1.0
+
     def parameters(self, lenses_have: Collection[str]) -> tuple[str, ...]:
         """Those that lenses call for which have `sigma_v`, `unsure_sources` or `failures`."""
         related = self.model.dispersions == "relation" and "sigma_v" in lenses_have
@@ -47,6 +54,7 @@ class Population:
             *DISPERSIONS * related,
             *LIGHT * (self.parent is None),
             *SOURCES * bool(self.selection or "unsure_sources" in lenses_have),
+            *["source_radius"] * bool(self.selection),
             *FINDING * (self.finding != "all"),
             *FITTING * ("failures" in lenses_have),
         )
@@ -82,7 +90,9 @@ class Population:
         for pull, (name, end) in zip(pulls, mass.relations.items(), strict=False):
             mean, sigma = self.mean(hyper, end, light | found), hyper[f"sigma_{end}"]
             cut = name == mass.slope
-            found[name] = Slopes(mean, sigma, mass.slope_range).at(pull) if cut else mean + sigma * pull
+            found[name] = (
+                Slopes(mean, sigma, mass.slope_range).at(pull) if cut else mean + sigma * pull
+            )
         if "mu_sigma_v" in hyper:
             halo = hyper["nu_sigma_v"] * hyper[f"sigma_{next(iter(mass.relations.values()))}"]
             scatter = halo * pulls[0] + hyper["sigma_sigma_v"] * pulls[3]
@@ -90,14 +100,32 @@ class Population:
         return found | ({mass.shape: hyper[mass.shape]} if mass.shape else {})
 
     def source_limit(
-        self, lens: CircularLens, ring: Tensor, kpc_per_arcsec: Tensor, default: float = 1.0
+        self, lens: CircularLens, ring: Tensor, kpc_per_arcsec: Tensor
     ) -> tuple[Tensor, Faintest]:
         """The radius in kpc of the disc of sources that can be found, and the faintest image."""
-        selection = self.selection or SelectionSettings()
-        faint = lens.selection(
-            selection.min_magnification or self.model.min_magnification or default
+        faint, fibre = (
+            lens.selection(self.faintest),
+            self.selection.fibre if self.selection else None,
         )
-        return source_limit(lens, ring, faint, selection.fibre, kpc_per_arcsec), faint
+        return source_limit(lens, ring, faint, fibre, kpc_per_arcsec), faint
+
+    def distance_ratio(self, z_lens: Tensor, z_source: Tensor) -> Tensor:
+        """D_ls / D_s, from a polynomial: draws that move would otherwise spend their time here."""
+
+        def distance(z: Tensor) -> Tensor:
+            s, total = torch.rsqrt(1 + z), torch.zeros_like(z)
+            for coefficient in self._distance_terms:
+                total = total.mul(s).add_(coefficient)
+            return total * (1 - s)
+
+        return 1 - distance(z_lens) / distance(z_source)
+
+    @cached_property
+    def _distance_terms(self) -> list[float]:
+        """The comoving distance over 1 - s is nearly a polynomial in s = (1 + z)^(-1/2)."""
+        s = torch.linspace(0.2, 0.999, 64, dtype=torch.float64)
+        distance = self.model.cosmology.comoving_distance(0 * s, s**-2 - 1)
+        return np.polyfit(s, distance / (1 - s), 6).tolist()
 
     def _follows_true(self, end: str) -> bool:
         return self.model.halo_follows == "true" and self.mass.has_stars and end != "sigma_v"

@@ -97,7 +97,7 @@ def _summarise(panels: Columns, shares: Tensor, lenses: Columns) -> Columns:
 
     found = {"lens": lens, "ratio": total(panels["ratio"][panel, node])}
     for name, (centre, width) in cells.items():
-        mean, truth = total(centre), lenses[name][lens] if name in lenses else None
+        mean, truth = total(centre), lenses[k][lens] if (k := f"true_{name}") in lenses else None
         spread = total((centre - mean[owner]) ** 2 + width**2 / 12).sqrt()
         found |= describe(name, partial(below, centre, width), mean, spread, truth)
     return found

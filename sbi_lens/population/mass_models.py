@@ -80,6 +80,11 @@ class MassModel(ABC):
     def solve(self, galaxies: Columns, coordinates: Tensor, images: Images) -> Solution:
         """The galaxies that give these images, at unbounded `coordinates` (2, n). NaN if none."""
 
+    def stars(self, galaxies: Columns) -> Mass:
+        """Of unit mass."""
+        size = exp10(galaxies["log_reff"])
+        return sersic_stars(size, galaxies["sersic_index"], self._unit(galaxies))
+
     def _slope_at(self, coordinate: Tensor) -> tuple[Tensor, Tensor]:
         """A slope within its range, and ln of its derivative."""
         low, high = self.slope_range
@@ -88,10 +93,6 @@ class MassModel(ABC):
 
     def _unit(self, galaxies: Columns) -> Tensor:
         return torch.full_like(galaxies["log_reff"], self.model.scale_radius)
-
-
-def _stars(galaxies: Columns, unit: Tensor) -> Mass:
-    return sersic_stars(exp10(galaxies["log_reff"]), galaxies["sersic_index"], unit)
 
 
 class GeneralisedNfw(MassModel):
@@ -115,11 +116,14 @@ class GeneralisedNfw(MassModel):
         structure = {"log_mstar_true": mstar.log10(), "log_mdm5": mdm.log10(), "gamma_dm": slope}
         return Solution(structure, stars * mstar + halo * mdm, log_jacobian - 2 * math.log(LN10))
 
+    def _unit(self, galaxies: Columns) -> Tensor:
+        return self.model.scale_radius * exp10(galaxies["log_rs_ratio"])
+
     def _parts(self, galaxies: Columns, slope: Tensor) -> tuple[Mass, Mass]:
         """For a unit stellar mass, and a unit M_DM,5."""
-        unit = self._unit(galaxies) * exp10(galaxies["log_rs_ratio"])
+        unit = self._unit(galaxies)
         halo = Mass(haloes.gnfw(slope, unit), haloes.gnfw_in_spheres(slope, unit))
-        return _stars(galaxies, unit), halo * (1 / haloes.aperture_mass(halo.projected))
+        return self.stars(galaxies), halo * (1 / haloes.aperture_mass(halo.projected))
 
 
 class PowerLaw(MassModel):
@@ -160,13 +164,13 @@ class ContractedNfw(MassModel):
     _NUDGE: ClassVar = 0.05  # in ln M*
 
     def mass(self, galaxies: Columns) -> Mass:
-        stars = _stars(galaxies, self._unit(galaxies)) * exp10(galaxies["log_mstar_true"])
+        stars = self.stars(galaxies) * exp10(galaxies["log_mstar_true"])
         return stars + self._halo(galaxies, stars.spherical)
 
     def solve(self, galaxies: Columns, coordinates: Tensor, images: Images) -> Solution:
         """What the stars add to the bare halo's deflection is nearly a power of their mass."""
         galaxies = galaxies | {"log_m200": coordinates[0]}
-        stars = _stars(galaxies, self._unit(galaxies))
+        stars = self.stars(galaxies)
         bare, per_mass = images.deflection(self._halo(galaxies, None)), images.deflection(stars)
 
         def excess(log_mstar: Tensor) -> tuple[Tensor, Mass]:
@@ -192,7 +196,9 @@ class ContractedNfw(MassModel):
         concentration = torch.full_like(m200, model.concentration) if model.concentration else usual
         r200 = model.cosmology.r200(m200, galaxies["z_lens"])
         pulling = stars and stars * galaxies["contraction_efficiency"]
-        halo = contracted_nfw(m200, r200, concentration, self._unit(galaxies), pulling, model.contraction)
+        halo = contracted_nfw(
+            m200, r200, concentration, self._unit(galaxies), pulling, model.contraction
+        )
         return Mass(project(halo), halo)
 
 

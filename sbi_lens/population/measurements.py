@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.physics.sersic_dispersion import POINTS, dispersion_rule
+from sbi_lens.population.galaxies import Population
 from sbi_lens.population.lenses import image_shape
 from sbi_lens.population.model import Lensing, Model
 from sbi_lens.runtime.columns import Columns
@@ -53,7 +54,7 @@ def measurements(catalogue: Columns, model: Model, lensing: Lensing) -> Columns:
         2 * given("aperture_inner_radius").nan_to_num(0.0),
     ]
     lenses["aperture"] = torch.stack(aperture, 1)
-    return with_rules({name: values.float() for name, values in lenses.items()}, model)
+    return {name: values.float() for name, values in lenses.items()}
 
 
 def with_rules(lenses: Columns, model: Model) -> Columns:
@@ -62,9 +63,32 @@ def with_rules(lenses: Columns, model: Model) -> Columns:
     if model.dispersions != "jeans" or not rows.any():
         return lenses
     rule = lenses["r_eff"].new_ones(len(rows), 2, POINTS)
-    light = (lenses[name][rows] for name in ("r_eff", "sersic_index", "aperture"))
-    rule[rows] = dispersion_rule(*light, model.beta_ani)
+    size, index, aperture = (lenses[name][rows] for name in ("r_eff", "sersic_index", "aperture"))
+    rule[rows] = dispersion_rule(size, index, aperture, model.beta_ani)
     return lenses | {"rule": rule}
+
+
+def light_at(population: Population, lenses: Columns, z_lens: Tensor) -> Columns:
+    """What `Population.light` needs, if the lenses lay at these redshifts."""
+    model = population.model
+    light = {
+        "log_reff": torch.log10(lenses["r_eff"] * model.cosmology.kpc_per_arcsec(z_lens)),
+        "log_mstar": lenses["log_mstar"] + mass_shift(model, lenses["z_lens"], z_lens),
+        "log_mstar_err": lenses["log_mstar_err"],
+    }
+    if not population.parent:
+        return light
+    flat = {k: v.expand_as(z_lens).flatten() for k, v in (light | {"z_lens": z_lens}).items()}
+    found = population.parent.stellar_mass(flat)
+    return {k: v.view_as(z_lens) for k, v in found.items()} | {"log_reff": light["log_reff"]}
+
+
+def mass_shift(model: Model, z_before: Tensor, z_after: Tensor) -> Tensor:
+    """In dex. A measured stellar mass goes as the square of the luminosity distance."""
+    before, after = (
+        model.cosmology.angular_distance(z) * (1 + z) ** 2 for z in (z_before, z_after)
+    )
+    return 2 * torch.log10(after / before)
 
 
 def unsure_sources(lenses: Columns) -> Tensor:

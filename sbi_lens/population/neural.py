@@ -11,7 +11,13 @@ from sbi_lens.errors import InputError
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.priors import Prior, Variable
 from sbi_lens.neural.column_estimator import ColumnEstimator
-from sbi_lens.population.features import BEYOND_THE_GRID, CONTEXTS, DESCRIPTIONS, features
+from sbi_lens.population.features import (
+    BEYOND_THE_GRID,
+    CONTEXTS,
+    DESCRIPTIONS,
+    features,
+    log_jacobian,
+)
 from sbi_lens.population.mocks import PopulationSimulator, replicate
 from sbi_lens.population.model import Lensing, Model, beyond_the_grid
 from sbi_lens.population.unknown_selection import FEW_LENSES, likely_limit
@@ -66,6 +72,11 @@ class NeuralLikelihood:
         if self.tilt:
             yield self.shared(hyper)
 
+    def per_lens(self, hyper: Columns) -> Tensor:
+        """As the exact likelihood's, and without the tilt."""
+        parts = [self._log_density(*pair).view(n_rows(hyper), -1) for pair in self.pairs(hyper)]
+        return torch.cat(parts, 1) + log_jacobian(self.lenses, self.lensing)
+
     def shared(self, values: Columns) -> Tensor:
         return -self.tilt(values) if self.tilt else 0 * values["mu_dm"]
 
@@ -101,8 +112,7 @@ class NeuralLikelihood:
             limit = self.model.min_magnification or likely_limit(
                 self.lenses, self.model, hyper, random
             )
-        wanted = _REPLICAS_FOR_1000 * (1000 / len(self)) ** 2
-        replicas = replicas or int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
+        replicas = replicas or replicas_for(len(self))
         like = self.lenses["ring"]
         total = like.new_zeros(len(free), dtype=torch.float64)
         for lenses in self._parts(replicas):
@@ -128,9 +138,7 @@ class NeuralLikelihood:
         for seen, lenses in self.pairs(hyper):
             columns = features(self.model, seen, lenses)
             for name in known:
-                low, high = self.estimator.ranges[name]
-                margin = 0.05 * (high - low) + 1e-3
-                inside = (columns[name] > low - margin) & (columns[name] < high + margin)
+                inside = self.estimator.knows(name, columns[name])
                 shares[name].append(1 - inside.view(n_rows(hyper), -1).float().mean(0))
         return {(DESCRIPTIONS | BEYOND_THE_GRID)[k]: torch.cat(v) for k, v in shares.items()}
 
@@ -174,14 +182,15 @@ class NeuralLikelihood:
         return targets - columns["log_spread"], targets  # the separation's or the ring's Jacobian
 
 
+def replicas_for(n_lenses: int) -> int:
+    wanted = _REPLICAS_FOR_1000 * (1000 / n_lenses) ** 2
+    return int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
+
+
 def check_estimator(
     estimator: ColumnEstimator, model: Model, hyper: Mapping[str, Variable], lensing: Lensing
 ) -> None:
     """Refuses an estimator that was trained for another model."""
-    if lensing == "positions-unbounded":
-        raise InputError(
-            "Sources with no bound cannot be simulated: positions-unbounded needs --method exact."
-        )
     if not set(CONTEXTS) <= set(estimator.contexts):
         raise InputError(
             "The estimator is not a population likelihood. Make one with sbi-lens train."

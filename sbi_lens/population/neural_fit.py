@@ -17,7 +17,7 @@ from sbi_lens.population.neural import NeuralLikelihood
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows
 from sbi_lens.runtime.random import Random
 
-_RANGE_DRAWS = 16
+RANGE_DRAWS = 16
 _MANY_LENSES, _ROUGH_REPLICAS = 5000, 5
 _MOST_OUTSIDE = 0.1  # of the pairs of a lens and a posterior draw
 
@@ -31,19 +31,21 @@ def fit_neural(
     random: Random,
 ) -> Posterior:
     """The posterior; or a refusal, where it would rest on extrapolation."""
-    _check_range(likelihood, prior.from_normal(mode.draw(random, _RANGE_DRAWS, 0.3)), names)
+    near = prior.from_normal(mode.draw(random, RANGE_DRAWS, 0.3))
+    check_range(likelihood.outside_training(near), names)
     # With many lenses the bias is several sigma, and is not the same at the corrected mode.
     if len(likelihood) > _MANY_LENSES:
         mode = climb(likelihood.corrected(prior, mode, random, _ROUGH_REPLICAS), prior, mode)
     likelihood = likelihood.corrected(prior, mode, random)
     mode = climb(likelihood, prior, mode)
     posterior = sample_through_coreset(likelihood, prior, mode, HALO_SCATTERS, sampling, random)
-    _check_range(likelihood, prior.complete(posterior.thinned(_RANGE_DRAWS)), names)
+    check_range(likelihood.outside_training(prior.complete(posterior.thinned(RANGE_DRAWS))), names)
     return posterior
 
 
-def _check_range(likelihood: NeuralLikelihood, hyper: Columns, names: list[str]) -> None:
-    shares, remedy = likelihood.outside_training(hyper), "train an estimator that covers them"
+def check_range(shares: Columns, names: list[str]) -> None:
+    """`shares` has, for each quantity, how often each lens lies outside the range trained on."""
+    remedy = "train an estimator that covers them"
     outside = {
         row: what
         for what in reversed(shares)
@@ -78,14 +80,16 @@ def neural_lens_posteriors(likelihood: NeuralLikelihood, draws: Columns) -> Colu
                 centre[:, None] + unit[:, None] * means,
                 unit[:, None] * variances.sqrt(),
             )
-            truth = lenses[name].view(n_rows(draws), -1)[0] if name in lenses else None
-            found |= _describe_mixture(name, n_rows(draws), *mixture, truth)
+            truth = (
+                lenses[k].view(n_rows(draws), -1)[0] if (k := f"true_{name}") in lenses else None
+            )
+            found |= describe_mixture(name, n_rows(draws), *mixture, truth)
         parts.append(found)
     found = concatenate(parts)
     return found | {"gamma_dm": found["gamma_dm"].clamp(*likelihood.model.slope_range)}
 
 
-def _describe_mixture(
+def describe_mixture(
     name: str, n_draws: int, shares: Tensor, means: Tensor, sigmas: Tensor, truth: Tensor | None
 ) -> Columns:
     shares, means, sigmas = (

@@ -62,9 +62,9 @@ def source_limit(
     return (shares * beta.diff(dim=0)).sum(0)
 
 
-def log_cross_section(limit: Tensor, kpc_per_arcsec: Tensor) -> Tensor:
-    """ln of that disc's area, in square arcsec."""
-    return math.log(math.pi) + 2 * torch.log(limit.clamp(min=0) / kpc_per_arcsec)
+def cross_section(limit: Tensor, source_radius: Tensor) -> Tensor:
+    """In square arcsec. A source that only reaches into that disc is found too."""
+    return math.pi * (limit + source_radius).square()
 
 
 @cache

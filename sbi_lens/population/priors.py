@@ -41,6 +41,7 @@ class CataloguePrior(HyperPrior):
 
     mu_z_source: Variable = off_by_default(uniform(0.1, 4.0))
     sigma_z_source: Variable = off_by_default(uniform(0.05, 2.0))
+    source_radius: Variable = off_by_default(uniform(0.0, 0.5))
     theta_0: Variable = off_by_default(uniform(0.0, 3.0))
     log_a: Variable = off_by_default(uniform(-1.0, 2.0))
 
@@ -56,4 +57,6 @@ class CataloguePrior(HyperPrior):
         low, high = bounds(self.contraction_efficiency)
         if low < 0 or high > 1:
             raise ValueError("contraction_efficiency must stay between 0 and 1")
+        if min(bounds(self.source_radius)[0], bounds(self.theta_0)[0]) < 0:
+            raise ValueError("source_radius and theta_0 cannot be negative")
         return self

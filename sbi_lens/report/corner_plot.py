@@ -17,7 +17,7 @@ def corner_figure(
     """68% and 95% contours: the first fit filled, and the others drawn over it."""
     samples = [np.column_stack([fit[name].ravel() for name in names]) for fit in fits.values()]
     limits = [np.percentile(draws, [0.1, 99.9], axis=0) for draws in samples]
-    truths = [truth[name] for name in names] if truth else None
+    truths = [truth[name] for name in names] if truth and set(names) <= set(truth) else None
     extremes = np.vstack([*limits, *([truths] if truths else [])])
     margin = 0.06 * np.ptp(extremes, axis=0)
     side = max(1.15 * len(names) + 1, 6)

@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+from sbi_lens.population.surveys.image_errors import Misses
 from sbi_lens.report.style import COLOURS
 from sbi_lens.runtime.columns import Columns
 
@@ -48,4 +49,15 @@ def slopes_figure(galaxies: Columns, concentration: float) -> Figure:
         axis.set_xlabel(label)
     axes[0].set_ylabel(r"$\gamma_{\rm DM}$")
     axes[2].axvline(concentration, color="black", linestyle="--")
+    return figure
+
+
+def misses_figure(found: dict[str, Misses]) -> Figure:
+    figure = Figure(figsize=(4.6 * len(found), 3.2), layout="constrained")
+    labels = {"theta_e": r"$\theta_{\rm E}$ (arcsec)", "gamma": "slope"}
+    for axis, (name, misses) in zip(figure.subplots(1, len(found)), found.items(), strict=True):
+        miss, size = misses.measured - misses.true, (misses.error.min() / misses.error) ** 0.7
+        axis.scatter(misses.true, miss, 12 * size / size.mean(), COLOURS[0], alpha=0.4, lw=0)
+        axis.axhline(0, color="black", lw=0.8)
+        axis.set(xlabel=f"true {labels[name]}", ylabel="measured minus true")
     return figure

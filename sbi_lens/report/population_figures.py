@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from sbi_lens.population.model import LIGHT
+from sbi_lens.population.priors import DISPERSIONS, FITTING
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.style import COLOURS
@@ -14,16 +15,31 @@ _CHECK_LABELS = {
     "scatter": r"scatter of $\theta_{\rm E}$ (arcsec)",
     "mass_correlation": r"correlation of $\theta_{\rm E}$ with $\log M_*$",
     "size_correlation": r"correlation of $\theta_{\rm E}$ with $\log R_{\rm e}$",
+    "dispersion": r"mean $\sigma_v$ (km/s)",
+    "slope": "mean lensing slope",
 }
+_LABELS = {
+    "log_msps": r"$\log M_*^{\rm sps}/M_\odot$",
+    "z_lens": r"$z_{\rm lens}$",
+    "size_excess": r"excess $\log R_{\rm e}$",
+    "log_mstar_true": r"true $\log M_*/M_\odot$",
+    "log_mdm5": r"$\log M_{\rm DM,5}/M_\odot$",
+    "gamma_dm": r"$\gamma_{\rm DM}$",
+    "log_m5": r"$\log M_5/M_\odot$",
+    "slope": "total density slope",
+    "log_m200": r"$\log M_{200}/M_\odot$",
+}
+_NUISANCES = (*LIGHT, *DISPERSIONS, *FITTING, "sigma_z_source", "log_a", "source_radius")
 
 
 def population_corner(
     fits: dict[str, PopulationResult], truth: dict[str, float] | None = None
 ) -> Figure:
-    """Without the distribution of mass and size, unless nothing else was inferred."""
-    free = list(next(iter(fits.values())).parameters)
+    """Without the lesser parameters, unless nothing else was inferred."""
+    shared = set.intersection(*(set(fit.parameters) for fit in fits.values()))
+    free = [name for name in next(iter(fits.values())).parameters if name in shared]
     draws = {label: fit.posterior.draws for label, fit in fits.items()}
-    return corner_figure(draws, [name for name in free if name not in LIGHT] or free, truth)
+    return corner_figure(draws, [name for name in free if name not in _NUISANCES] or free, truth)
 
 
 def checks_figure(fits: dict[str, PopulationResult]) -> Figure:
@@ -51,25 +67,41 @@ def checks_figure(fits: dict[str, PopulationResult]) -> Figure:
     return figure
 
 
+def parent_figure(
+    histograms: dict[str, dict[str, list[float]]], catalogue: pd.DataFrame | None
+) -> Figure:
+    figure = Figure(figsize=(2.5 * len(histograms), 2.9), layout="constrained")
+    columns = (
+        {}
+        if catalogue is None
+        else {"log_msps": catalogue["log_mstar"], "z_lens": catalogue["z_lens"]}
+    )
+    for axis, (name, found) in zip(
+        figure.subplots(1, len(histograms)), histograms.items(), strict=True
+    ):
+        for colour, group in zip(COLOURS, ("parent", "lenses"), strict=False):
+            axis.stairs(
+                found[group], found["edges"], fill=True, alpha=0.5, color=colour, label=group
+            )
+        if name in columns:
+            bins = found["edges"][:: 2 if len(columns[name]) < 300 else 1]
+            axis.hist(
+                columns[name], bins, density=True, histtype="step", color="black", label="catalogue"
+            )
+        axis.set(xlabel=_LABELS[name], yticks=[])
+    handles = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
 def structure_figure(lenses: pd.DataFrame, measured_mass: pd.Series) -> Figure:
-    panels = [
-        (
-            measured_mass,
-            "log_mstar_true",
-            r"measured $\log M_*^{\rm sps}/M_\odot$",
-            r"true $\log M_*/M_\odot$",
-        ),
-        (
-            lenses["log_mstar_true"],
-            "log_mdm5",
-            r"true $\log M_*/M_\odot$",
-            r"$\log M_{\rm DM,5}/M_\odot$",
-        ),
-        (lenses["log_mstar_true"], "gamma_dm", r"true $\log M_*/M_\odot$", r"$\gamma_{\rm DM}$"),
-    ]
-    figure = Figure(figsize=(10.8, 3.4), layout="constrained")
+    names = [name for name in _LABELS if name in lenses and name != "z_lens"]
+    figure = Figure(figsize=(3.6 * len(names), 3.4), layout="constrained")
     alpha = min(1.0, 15 / len(lenses) ** 0.5)
-    for axis, (x, name, x_label, y_label) in zip(figure.subplots(1, 3), panels, strict=True):
+    for axis, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        x, x_label, y_label = measured_mass, f"measured {_LABELS['log_msps']}", _LABELS[name]
+        if name != "log_mstar_true" and "log_mstar_true" in lenses:
+            x, x_label = lenses["log_mstar_true"], _LABELS["log_mstar_true"]
         if len(lenses) <= 2000:
             axis.errorbar(
                 x,

@@ -6,12 +6,21 @@ import pandas as pd
 
 from sbi_lens.inference.results import OK
 from sbi_lens.population.checks import MIN_LENSES
-from sbi_lens.population.result import SCOPE, PopulationResult
+from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.page import Part, Picture, Section, Table, render
-from sbi_lens.report.population_figures import checks_figure, population_corner, structure_figure
-from sbi_lens.report.population_tables import check_table, parameter_table
+from sbi_lens.report.population_figures import (
+    checks_figure,
+    parent_figure,
+    population_corner,
+    structure_figure,
+)
+from sbi_lens.report.population_tables import check_table, parameter_table, parent_table
 
-CREDIT = "The model is that of Sonnenfeld & Cautun 2021, A&A 651, A18."
+_CREDITS = {
+    "gnfw": "Sonnenfeld & Cautun 2021, A&A 651, A18",
+    "power-law": "Sonnenfeld 2024, A&A 690, A325",
+    "contracted": "Sonnenfeld 2025, A&A 697, A95",
+}
 _LISTED_LENSES = 100
 
 
@@ -21,19 +30,43 @@ def population_page(result: PopulationResult, catalogue: pd.DataFrame) -> str:
         f"{summary['n_lenses_fitted']:,} of the {summary['n_lenses']:,} lenses in {source}: "
         f"{result.label}.",
         result.convergence,
-        SCOPE,
+        result.scope,
     ]
     population: list[Part] = [
         parameter_table({"Posterior": result}, None),
         Picture("68% and 95% regions of the posterior.", population_corner({result.label: result})),
     ]
     sections = [
-        Section("The population", population),
+        Section(
+            f"The {result.describes}" if result.describes != "lenses" else "The population",
+            population,
+        ),
+        selection_section(result, catalogue),
         checks_section({"Verdict": result}, {"predicted": result}),
         _lenses_section(result.lenses, catalogue),
         Section("Settings", [_settings_table(result)]),
     ]
-    return render("Lens population fit", result.answers, lead, result.warnings, sections, CREDIT)
+    return render(
+        "Lens population fit", result.answers, lead, result.warnings, sections, credit(result)
+    )
+
+
+def credit(result: PopulationResult) -> str:
+    mass = result.summary["settings"]["model"].get("mass", "gnfw")
+    return f"The mass model is that of {_CREDITS[mass]}."
+
+
+def selection_section(result: PopulationResult, catalogue: pd.DataFrame | None) -> Section:
+    title = "The parent galaxies and the lenses"
+    if not (both := result.summary.get("parent_and_lenses")):
+        return Section(title)
+    caption = (
+        "The parent galaxies, and the lenses that the model finds among them. The catalogue's "
+        "masses also hold their measurement errors."
+    )
+    fitted = None if catalogue is None else catalogue[result.lenses["status"] == OK]
+    figure = parent_figure(both["histograms"], fitted)
+    return Section(title, [parent_table(both["means"]), Picture(caption, figure)])
 
 
 def checks_section(
@@ -59,15 +92,26 @@ def _lenses_section(lenses: pd.DataFrame, catalogue: pd.DataFrame) -> Section:
     flagged = lenses.loc[lenses["status"] != OK, ["name", "status"]]
     if len(flagged):
         shown = flagged.head(_LISTED_LENSES)
-        caption = f"{len(shown)} of the {len(flagged)} lenses that are not in the fit."
+        caption = f"{len(shown)} of the {len(flagged)} lenses that are not ok."
         section.parts.append(Table(caption, ["Lens", "Status"], shown.to_numpy().tolist()))
     return section
 
 
 def _settings_table(result: PopulationResult) -> Table:
     settings = result.summary["settings"]
-    fixed = {name: value for name, value in result.prior if isinstance(value, float)}
-    values = settings["model"] | fixed | {"seed": settings["seed"]} | result.summary["diagnostics"]
+    selection = {
+        f"{k}.{key}": v for k in ("parent", "selection") for key, v in settings.get(k, {}).items()
+    }
+    if selection.get("parent.table"):
+        selection = {k: v for k, v in selection.items() if k == "parent.table" or "parent" not in k}
+    selection = selection if result.describes != "lenses" else {}
+    values = (
+        settings["model"]
+        | selection
+        | result.summary["fixed"]
+        | {"seed": settings["seed"]}
+        | result.summary["diagnostics"]
+    )
     rows = [
         [name, f"{value:.5g}" if isinstance(value, float) else str(value)]
         for name, value in values.items()

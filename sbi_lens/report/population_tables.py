@@ -14,8 +14,11 @@ def parameter_table(
     rows = [
         [
             name,
-            *([f"{truth[name]:.3f}"] if truth else []),
-            *(interval_cell(fit.parameters[name]) for fit in fits.values()),
+            *([f"{truth[name]:.3f}" if name in truth else ""] if truth else []),
+            *(
+                interval_cell(p[name]) if name in p else ""
+                for p in (f.parameters for f in fits.values())
+            ),
             str(getattr(first.prior, name)).replace(" ", "\N{NO-BREAK SPACE}"),
             MEANINGS[name],
         ]
@@ -23,13 +26,29 @@ def parameter_table(
     ]
     pivot = first.summary["settings"]["model"]["pivot"]
     caption = (
-        f"Medians and 68% intervals. Means of haloes and sizes are at log M* = {pivot:g} and the "
-        "average size there. "
+        f"Medians and 68% intervals. Means of masses, slopes and sizes are at "
+        f"log M* = {pivot:g} and the average size there. "
         f"{note}"
     )
     return Table(
         caption, ["Parameter", *(["Truth"] if truth else []), *fits, "Prior", "Meaning"], rows
     )
+
+
+def parent_table(means: dict[str, dict[str, dict[str, float]]]) -> Table:
+    labels = MEANINGS | {
+        "log_msps": "Mean log stellar mass (M☉), before any correction",
+        "z_lens": "Mean redshift",
+        "size_excess": "Mean log size, less that usual for the mass",
+    }
+
+    def cell(values: dict[str, float]) -> str:
+        known = values["upper"] - values["lower"] < 1e-4
+        return f"{values['median']:z.3f}" if known else interval_cell(values)
+
+    rows = [[labels[k], cell(v["parent"]), cell(v["lenses"])] for k, v in means.items()]
+    caption = "Means of masses within a radius, of haloes and of slopes are at the pivot, as above."
+    return Table(caption, ["", "Parent galaxies", "Lenses"], rows)
 
 
 def check_table(fits: dict[str, PopulationResult]) -> Table:
@@ -48,6 +67,7 @@ def check_table(fits: dict[str, PopulationResult]) -> Table:
     ]
     caption = (
         "In brackets, the share of predicted surveys above the observed value. "
-        f"A check fails within {LEAST_TAIL:.0%} of either end. Radii are in arcsec."
+        f"A check fails within {LEAST_TAIL:.0%} of either end. Radii are in arcsec, "
+        "and dispersions in km/s."
     )
     return Table(caption, ["Statistic", "Observed", *fits], rows)

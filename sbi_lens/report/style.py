@@ -30,6 +30,13 @@ SYMBOLS = {
     "sigma_lambda": r"$\sigma_\lambda$",
     "mu_anisotropy": r"$\mu_{\rm ani}$ (dex)",
     "sigma_anisotropy": r"$\sigma_{\rm ani}$ (dex)",
+    "mu_m5": r"$\mu_5$ (log $M_\odot$)",
+    "mu_m200": r"$\mu_{200}$ (log $M_\odot$)",
+    **{f"{k}_m{n}": rf"$\{k}_{{{n}}}$" for k in ("beta", "xi", "sigma") for n in (5, 200)},
+    **{f"{k}_slope": rf"$\{k}_{{\rm slope}}$" for k in ("beta", "xi")},
+    "contraction_efficiency": "contraction",
+    "mu_z_source": r"$\mu_{z_{\rm s}}$",
+    "theta_0": r"$\theta_0$ (arcsec)",
     "log_rs_ratio": r"$\Delta\log r_s$",
 }
 

@@ -37,7 +37,6 @@ from sbi_lens.runtime.output import ELSEWHERE, REPORT, SUMMARY
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
-from sbi_lens.workflows.fit_population import check_fitter, lensing_for_images
 from sbi_lens.workflows.outputs import claim_folder, earlier
 
 _LEAST_FITTED = 3
@@ -104,7 +103,7 @@ def calibrate(
         "config": settings.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
         "mocks": job.mocks
         and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
-        "estimator_crc32": None if options["method"] == "exact" else checksum(job.estimator),
+        "estimator_crc32": None if options["method"] == "exact" else checksum(job.estimator_file),
     }
     names = {SUMMARY: 1, REPORT: 1, SURVEY_SETTINGS: 1, SURVEYS: size.surveys}
     inputs = config, mocks, estimator
@@ -177,12 +176,11 @@ def _job(
         options = validate(ImageFitOptions, asked, "options")
         return ImageTrial(n_lenses, path, target, settings, images, options)
     options = validate(FitOptions, asked, "options")
-    lensing = lensing_for_images(settings.model, options.lensing)
     other = None if mocks is None else load_as(Config, mocks)
-    job = PopulationTrial(
-        n_lenses, estimator_path(estimator, "catalogues"), target, settings, other, options, lensing
-    )
-    check_fitter(replace(job, device=CPU).fitter(), estimator)
+    (other or settings).simulator("survey")
+    own = Path(estimator).absolute() if estimator else None
+    job = PopulationTrial(n_lenses, own, target, settings, other, options)
+    replace(job, device=CPU).fitter()
     return job
 
 

@@ -1,32 +1,39 @@
-"""A catalogue or store to the posterior of its population and of each lens."""
+"""A catalogue, a store or fitted images to the posterior of its population and of each lens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from sbi_lens.analyses.catalogues.config import Config, FitOptions
-from sbi_lens.analyses.estimators import estimator_path, load_estimator
+from sbi_lens.analyses.catalogues.fitter import choose_lensing, population_fitter
 from sbi_lens.analyses.loading import ConfigLike, load_as, validate
 from sbi_lens.analyses.unused import name_unused
 from sbi_lens.errors import InputError
+from sbi_lens.inference.posterior import Pointwise
 from sbi_lens.inference.results import OK
 from sbi_lens.io.catalogue import Catalogue, read_catalogue
 from sbi_lens.io.results import CHECKS, FILES, save_result, versions
 from sbi_lens.io.tables import TableLike
 from sbi_lens.population.cautions import cautions, lensing_cautions, unused_cells
-from sbi_lens.population.checks import predictive_checks
-from sbi_lens.population.fit import PopulationFitter
-from sbi_lens.population.lenses import physical
-from sbi_lens.population.model import TRENDS, Lensing, Method, Model, ModelName, beyond_the_grid
-from sbi_lens.population.result import PopulationResult
+from sbi_lens.population.fitter import UNMEASURED, PopulationFitter
+from sbi_lens.population.measurements import measurements, what_lenses_have
+from sbi_lens.population.model import Lensing, Method, ModelName
+from sbi_lens.population.priors import CataloguePrior
+from sbi_lens.population.result import PARENT, PopulationResult
 from sbi_lens.report.population_page import population_page
+from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.devices import resolve_device, torch_threads
 from sbi_lens.runtime.formats import header
+from sbi_lens.runtime.output import SUMMARY
 from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.outputs import claim_folder, earlier
+
+_RECORDED = {"seed", "model", "prior", "parent", "selection", "sampling"}
 
 
 def fit_population(
@@ -38,6 +45,7 @@ def fit_population(
     model: ModelName = "extended",
     lensing: Lensing | None = None,
     ignore_magnification: bool = False,
+    ignore_selection: bool = False,
     estimator: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     seed: int | None = None,
@@ -45,7 +53,7 @@ def fit_population(
     device: str = "cpu",
     overwrite: bool = False,
 ) -> PopulationResult:
-    """Fit a file, a store, or a pandas or astropy table, and write the result folder `out`.
+    """Fit a file, a store, a table or the folder of `fit_images`, and write the folder `out`.
 
     `columns` maps our column names to the table's, and `workers` is the number of threads.
     """
@@ -55,56 +63,68 @@ def fit_population(
         "model": model,
         "lensing": lensing,
         "ignore_magnification": ignore_magnification,
+        "ignore_selection": ignore_selection,
     }
     options: FitOptions = validate(FitOptions, asked, "options")
-    prior = settings.prior.for_model(model)
-    catalogue = read_catalogue(source, columns, settings.model)
-    lensing = _choose_lensing(catalogue, settings.model, lensing)
-    network = None
-    if method == "neural":
-        network = load_estimator(estimator_path(estimator, "catalogues"), "catalogues", target)
-    fitter = PopulationFitter(settings.model, lensing, prior, settings.sampling, network)
-    check_fitter(fitter, estimator)
+    if isinstance(source, str | Path) and (Path(source) / SUMMARY).is_file():
+        from sbi_lens.io.image_fits import read_image_fit
+
+        catalogue = read_image_fit(Path(source), columns, settings.model)
+    else:
+        catalogue = read_catalogue(source, columns, settings.model)
+    given, lensing = catalogue.columns(target), _lensing(catalogue, settings, options)
+    if ignore_magnification:
+        given = {k: v for k, v in given.items() if k not in ("radial_mag_ratio", "gamma")}
+    usable = torch.ones(len(catalogue.table), dtype=torch.bool, device=target)
+    usable[list(catalogue.left_out)] = False
+    have = what_lenses_have(measurements(take(given, usable), settings.model, lensing))
+    fitter = population_fitter(settings, options, lensing, have, estimator, target)
 
     record = {
         "input": catalogue.origin,
         "columns": dict(columns or {}),
         "options": options.model_dump() | {"lensing": lensing},
-        "estimator": str(estimator or "built in") if network else None,
+        "estimator": str(estimator or "built in") if fitter.estimator else None,
         "device": device,
-        **settings.model_dump(mode="json", include={"seed", "model", "prior", "sampling"}),
+        **settings.model_dump(mode="json", include=_RECORDED),
     }
-    idle = [f"prior.{name}" for name in TRENDS] * (model == "base")
-    idle += ["model.min_magnification"] * (lensing in ("einstein-radius", "positions-unbounded"))
-    unused = name_unused(settings, "fit population", idle)
+    unused = name_unused(settings, "fit population", _idle_keys(fitter, options, have))
     names, inputs = dict.fromkeys((*FILES, CHECKS), 1), (source, config, estimator)
     with claim_folder(folder, names, inputs, overwrite) as output:
         # A fit is many short operations: a second thread doubles its CPU time and gains little.
         with torch_threads(workers or 1):
             random = Random(settings.seed, "fit", device=target)
-            result = _fitted(folder, catalogue, fitter, record, unused, random)
+            result, pointwise = _fitted(folder, catalogue, given, fitter, record, unused, random)
         with output.publishing(earlier(output)) as staged:
-            save_result(result, population_page(result, catalogue.table), staged)
+            save_result(result, population_page(result, catalogue.table), staged, pointwise)
     return result
 
 
 def _fitted(
     folder: Path,
     catalogue: Catalogue,
+    given: Columns,
     fitter: PopulationFitter,
     record: dict[str, Any],
     unused: list[str],
     random: Random,
-) -> PopulationResult:
-    given, names = catalogue.columns(random.device), catalogue.names
-    if record["options"]["ignore_magnification"]:
-        given.pop("radial_mag_ratio", None)
-    lenses, lensing, prior = physical(given, fitter.model), fitter.lensing, fitter.prior
-    fit = fitter(names, lenses, random)
-    checks = predictive_checks(fit.fitted, fitter.model, lensing, prior, fit.posterior, random)
-    warnings = cautions(fit, checks, names, prior) + lensing_cautions(lenses, lensing)
-    warnings += catalogue.warnings + unused_cells(given, names, lensing) + unused
+) -> tuple[PopulationResult, Pointwise]:
+    names, prior = catalogue.names, fitter.prior
+    fit = fitter(names, fitter.lenses(given), random, catalogue.left_out)
+    checks, pointwise = fitter.checks(fit, random), fit.pointwise(prior)
+    fit = replace(
+        fit,
+        statuses=[
+            f"{UNMEASURED}: its image fit is {catalogue.failed[row].partition(':')[0]!r}"
+            if status == OK and row in catalogue.failed
+            else status
+            for row, status in enumerate(fit.statuses)
+        ],
+    )
+    warnings = cautions(fit, checks, names, prior) + lensing_cautions(given, fitter)
+    warnings += catalogue.warnings + unused_cells(given, names, fitter) + unused
     summary = header("result") | {
+        "describes": PARENT if fitter.population.selection else "lenses",
         "parameters": fit.posterior.summary,
         "n_lenses": len(names),
         "n_lenses_fitted": fit.statuses.count(OK),
@@ -119,23 +139,20 @@ def _fitted(
             }
             for name, check in checks.items()
         },
+        **({"parent_and_lenses": both} if (both := fitter.comparison(fit, random)) else {}),
+        "fixed": {name: value for name, value in prior.variables.items() if name not in prior.free},
         "settings": record,
         "versions": versions(),
     }
     table = pd.DataFrame(
         {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
     )
-    return PopulationResult(folder, summary, fit.posterior, table, checks)
+    return PopulationResult(folder, summary, fit.posterior, table, checks), pointwise
 
 
-def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -> Lensing:
-    """Unless asked otherwise, assume no more about the selection than the config states."""
-    table = catalogue.table
+def _lensing(catalogue: Catalogue, settings: Config, options: FitOptions) -> Lensing:
+    table, asked = catalogue.table, options.lensing
     lacks_images = table.get("theta_1", np.nan * table["z_lens"]).isna() & ("theta_e" in table)
-    if asked is None and lacks_images.all():
-        return "einstein-radius"
-    if asked is None and lacks_images.any():
-        return "half-separation"
     if asked and asked.startswith("positions") and lacks_images.any():
         row = int(lacks_images.argmax())
         raise InputError(
@@ -143,35 +160,24 @@ def _choose_lensing(catalogue: Catalogue, model: Model, asked: Lensing | None) -
             f"--lensing {asked} needs both images of every lens. "
             "Use --lensing half-separation or einstein-radius."
         )
-    return lensing_for_images(model, asked)
+    return choose_lensing(settings, options, set(~lacks_images))
 
 
-def lensing_for_images(model: Model, asked: Lensing | None) -> Lensing:
-    """Where no lens lacks what is asked for."""
-    if asked is None:
-        return "half-separation" if model.min_magnification is None else "positions"
-    if asked == "positions" and model.min_magnification is None:
-        raise InputError(
-            "--lensing positions needs the survey's selection. Give a --config that sets "
-            "min_magnification under [model], or use --lensing half-separation, which assumes none."
-        )
-    return asked
-
-
-def check_fitter(fitter: PopulationFitter, estimator: str | Path | None) -> None:
-    """Refuses, before any work, a method that cannot fit this model."""
-    if not fitter.prior.free:
-        raise InputError("The config fixes every parameter, which leaves nothing to fit.")
-    if fitter.estimator:
-        from sbi_lens.population.neural import check_estimator
-
-        check_estimator(fitter.estimator, fitter.model, fitter.prior.variables, fitter.lensing)
-    elif estimator is not None:
-        raise InputError(
-            "--estimator is only used with --method neural. Add that, or leave it out."
-        )
-    elif beyond := beyond_the_grid(fitter.model, fitter.prior.variables):
-        raise InputError(
-            f"The exact likelihood cannot fit a model with {' and '.join(beyond)}. Use --method "
-            "neural, with an estimator trained on this config."
-        )
+def _idle_keys(fitter: PopulationFitter, options: FitOptions, have: set[str]) -> list[str]:
+    """Those of a config that this model, these lenses and these options have no use for."""
+    population, model, variables = fitter.population, fitter.model, fitter.prior.variables
+    ends = population.mass.relations.values() if options.model == "base" else ()
+    idle = [f"prior.{name}" for name in CataloguePrior.model_fields if name not in variables]
+    idle += [f"prior.{term}_{end}" for term in ("beta", "xi") for end in ends]
+    sought = population.selection or fitter.lensing not in (
+        "einstein-radius",
+        "positions-unbounded",
+    )
+    uses = {
+        "min_magnification": sought,
+        "beta_ani": "sigma_v" in have and model.dispersions == "jeans",
+        "halo_follows": population.mass.has_stars,
+        **dict.fromkeys(("scale_radius", "slope_range"), model.mass == "gnfw"),
+        **dict.fromkeys(("contraction", "concentration"), model.mass == "contracted"),
+    }
+    return idle + [f"model.{key}" for key, used in uses.items() if not used]

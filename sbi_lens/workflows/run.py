@@ -33,8 +33,11 @@ def run(
     settings = load_config(config, seed)
     resolve_device(device)
     spread = choose_workers(workers, cluster, "cpu" if cluster else device)
-    if not isinstance(settings, CustomConfig) and settings.survey.n_lenses > MAX_LENSES:
-        raise InputError(f"survey.n_lenses is above {MAX_LENSES:,}, the most that a fit takes.")
+    if (
+        not isinstance(settings, CustomConfig)
+        and (n := settings.section("survey").n_lenses) > MAX_LENSES
+    ):
+        raise InputError(f"survey.n_lenses is {n:,}, and a fit takes at most {MAX_LENSES:,}.")
     settings.simulator("survey")  # refuses an incomplete config before a folder is claimed
     name = Path(config).stem if isinstance(config, str | Path) else "experiment"
     path, values = Path(out) if out else Path("runs") / name, settings.model_dump(mode="json")

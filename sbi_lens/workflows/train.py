@@ -15,6 +15,7 @@ from sbi_lens.neural.estimator import Estimator
 from sbi_lens.neural.training import train_estimator
 from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.population.mocks import PopulationSimulator
+from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.runtime.devices import resolve_device, torch_threads
 from sbi_lens.runtime.files import Place
 from sbi_lens.runtime.progress import log
@@ -103,9 +104,11 @@ def _trained(
         )
 
 
-def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator:
-    kind = ImageSimulator if store.holds == "images" else PopulationSimulator
-    return kind(**store.attributes["simulator"])
+def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator | SurveySimulator:
+    record = store.attributes["simulator"]
+    if store.holds == "images":
+        return ImageSimulator(**record)
+    return SurveySimulator(**record) if "measuring" in record else PopulationSimulator(**record)
 
 
 def _training_store(location: str | Place, settings: AnyConfig) -> Store:

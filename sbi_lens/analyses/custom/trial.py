@@ -18,7 +18,7 @@ class CustomTrial(Trial):
         random = Random(self.settings.seed, "calibration", index)
         config = self.mocks or self.settings
         mock = {k: v[0] for k, v in config.simulator("survey").one_success(random).items()}
-        network = load_estimator(self.estimator, "custom", self.device)
+        network = load_estimator(self.estimator_file, "custom", self.device)
         posterior = network.posterior(
             {k: v.numpy() for k, v in mock.items()}, DRAWS, random.integer()
         )

@@ -53,7 +53,7 @@ class ImageTrial(Trial):
         truth: dict[str, float] = {}
         if self.mocks is None:
             simulator, truth = _drawn_universe(simulator, settings, random)
-        networks = ImageNetworks.with_own(self.estimator, self.device)
+        networks = ImageNetworks.with_own(self.estimator_file, self.device)
         fitter = LensFitter(networks, self.options.method, settings.prior, model, settings.sampling)
         mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
         rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")

@@ -42,7 +42,7 @@ def simulated_shells(
 ) -> tuple[Tensor, Tensor]:
     """M and dM / d ln r of Cautun et al. 2020's fit to simulations, from those without stars:
 
-        M = M_NFW [0.45 + 0.38 (eta + 1.16)^0.53],    eta = (M* / M_NFW) (1 - f_bar) / f_bar.
+    M = M_NFW [0.45 + 0.38 (eta + 1.16)^0.53],    eta = (M* / M_NFW) (1 - f_bar) / f_bar.
     """
     baryons = (1 - BARYON_FRACTION) / BARYON_FRACTION
     eta = baryons * star_mass / mass

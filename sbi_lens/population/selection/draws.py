@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from sbi_lens.physics.distances import ARCSEC, GRAVITY, SPEED_OF_LIGHT
 from sbi_lens.physics.sersic_dispersion import aperture_dispersion, dispersion_rule
 from sbi_lens.population.galaxies import PULLS, Population, share_behind, source_behind
 from sbi_lens.population.mocks import exp10
-from sbi_lens.population.observables import log_cross_section
+from sbi_lens.population.observables import cross_section
 from sbi_lens.population.selection.finding import finding_logit, isothermal_radius, mean_finding
 from sbi_lens.runtime.columns import Columns, batch_rows, concatenate, n_rows, split
 from sbi_lens.runtime.random import Random
@@ -56,7 +55,7 @@ class Draws:
         population, typical = self.population, self.typical
         assert population.parent
         light = population.parent.draw(self.scores[:, :3], self.above)
-        kpc = 1000 * ARCSEC * population.model.cosmology.angular_distance(light["z_lens"])
+        kpc = population.model.cosmology.kpc_per_arcsec(light["z_lens"])
         light |= {"kpc": kpc, "sersic_index": torch.full_like(kpc, typical.sersic_index)}
         if self.needs_jeans:
             assert typical.aperture
@@ -75,12 +74,12 @@ class Draws:
         """For hyper-parameters of shape (row, 1): columns that broadcast to (row, pair)."""
         light, pulls = self.light, self.scores.T[3:].contiguous()
         z_source = source_behind(hyper, light["z_lens"], pulls[0])
-        ratio = 1 - self._distance(light["z_lens"]) / self._distance(z_source)
+        ratio = self.population.distance_ratio(light["z_lens"], z_source)
         sources = {"z_source": z_source, "distance_ratio": ratio}
         return self.population.structure(hyper, light, pulls[1:]) | sources
 
     def lensed(self, galaxies: Columns) -> Columns:
-        """Their `theta_e`, `cross_section` and any `sigma_v`; the first two are 0 for no lens."""
+        """Their `theta_e`, `source_limit` and any `sigma_v`; the first two are 0 for no lens."""
         shape = galaxies["z_source"].shape
         flat = {k: v.expand(*shape, *v.shape[2:]) for k, v in galaxies.items()}
         flat |= {k: v.expand(shape[0], *v.shape) for k, v in self.light.items()}
@@ -91,7 +90,8 @@ class Draws:
     def chances(self, hyper: Columns, galaxies: Columns) -> Tensor:
         """Each pair's weight among the lenses found, per source in a square arcsec."""
         weights = self.weights * share_behind(hyper, self.light["z_lens"])
-        weights, finding = weights * galaxies["cross_section"], self.population.finding
+        weights = weights * cross_section(galaxies["source_limit"], hyper["source_radius"])
+        finding = self.population.finding
         if finding == "all":
             return weights
         if finding == "einstein-radius":
@@ -118,25 +118,11 @@ class Draws:
         mass, kpc = self.population.mass.mass(galaxies), galaxies["kpc"]
         lens = CircularLens(mass.projected, critical_density(kpc, galaxies["distance_ratio"]))
         ring = lens.einstein_radius()
-        area = log_cross_section(self.population.source_limit(lens, ring, kpc)[0], kpc).exp()
-        found = {"theta_e": ring / kpc, "cross_section": area + 0 * ring}
+        limit = self.population.source_limit(lens, ring, kpc)[0].clamp(min=0) + 0 * ring
+        found = {"theta_e": ring / kpc, "source_limit": limit / kpc}
         if "rule" in galaxies:
             found["sigma_v"] = aperture_dispersion(mass.spherical, galaxies["rule"], kpc)
         return {name: values.nan_to_num(0.0, 0.0, 0.0) for name, values in found.items()}
-
-    def _distance(self, z: Tensor) -> Tensor:
-        s = torch.rsqrt(1 + z)
-        total = torch.zeros_like(z)
-        for coefficient in self._distance_terms:
-            total = total.mul(s).add_(coefficient)
-        return total * (1 - s)
-
-    @cached_property
-    def _distance_terms(self) -> list[float]:
-        """The comoving distance over 1 - s is nearly a polynomial in s = (1 + z)^(-1/2)."""
-        s = torch.linspace(0.2, 0.999, 64, dtype=torch.float64)
-        distance = self.population.model.cosmology.comoving_distance(0 * s, s**-2 - 1)
-        return np.polyfit(s, distance / (1 - s), 6).tolist()
 
 
 def critical_density(kpc_per_arcsec: Tensor, distance_ratio: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ each draw's lensing is expanded about the region that the posterior fills. A lar
 solved in full at a few points, then corrects the sum's gradient.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +15,15 @@ import torch
 from torch import Tensor
 
 from sbi_lens.inference.expansion import Expansion
+from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions, sobol_normals
 from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
 EXPANDED_ROWS = 48
-_PLANE_DRAWS, _TILT_ROWS = 512, 4
+_PLANE_DRAWS, _TILT_ROWS, _SPARE_ROWS = 512, 4, 8
+_FEWEST_FINE, _MOST_FINE, _TOLERANCE = 2**13, 2**18, 0.17
 
 
 class _Expanded:
@@ -39,7 +43,7 @@ class _Expanded:
     def _inputs(self, galaxies: Columns) -> list[Tensor]:
         mass = self.draws.population.mass
         names = [*mass.quantities, *filter(None, [mass.shape])]
-        lensing = [galaxies["distance_ratio"].log()] if "cross_section" in self._names else []
+        lensing = [galaxies["distance_ratio"].log()] if "source_limit" in self._names else []
         return [galaxies[name] for name in names] + lensing
 
 
@@ -51,6 +55,7 @@ class Normaliser:
     n_lenses: int
     lenses: _Expanded
     plane: _Expanded | None
+    fine: tuple[Draws, ...] = ()  # the larger set, in two independent halves
     correction: tuple[Columns, Columns] | None = None  # a centre, and the gradient to add to ln Z
 
     @classmethod
@@ -71,7 +76,7 @@ class Normaliser:
             scores = sobol_normals(_PLANE_DRAWS, random)
             parent = Draws(population, typical, scores, torch.ones_like(scores[:, 0]), known.above)
             plane = _Expanded(parent, rows, ("sigma_v",))
-        expanded = _Expanded(draws, rows, ("cross_section", *outputs[population.finding]))
+        expanded = _Expanded(draws, rows, ("source_limit", *outputs[population.finding]))
         return cls(tilt, n_rows(lenses), expanded, plane)
 
     def __call__(self, hyper: Columns) -> Tensor:
@@ -87,27 +92,35 @@ class Normaliser:
         found = torch.cat(sums).clamp(min=1e-30).log()
         if self.correction:
             centre, slopes = self.correction
-            found = found + sum(v * (hyper[k] - centre[k]) for k, v in slopes.items()).to(found)
+            found = sum(((v * (hyper[k] - centre[k])).to(found) for k, v in slopes.items()), found)
         return found
 
-    def corrected(self, focus: Columns, count: int, random: Random) -> "Normaliser":
-        """With the gradient that `count` draws give, by least squares over rows of the focus."""
-        free = [name for name, values in focus.items() if values.std() > 1e-9]
-        rows = _spread(focus, len(free) + 16)
-        misses = self._misses(rows, count, random)
-        centre = {name: rows[name].mean() for name in free}
+    def corrected(self, hyper: Columns, random: Random) -> "Normaliser":
+        """With the gradient of as many draws as it takes, by least squares over these rows."""
+        free = [name for name, values in hyper.items() if values.std() > 1e-9]
+        rows, count = _spread(hyper, len(free) + _SPARE_ROWS), _FEWEST_FINE
+        while True:
+            halves = [self.tilt.draws(sobol_normals(count, random)) for _ in range(2)]
+            found = replace(self, fine=tuple(halves), correction=None)
+            excess = found._misses(take(rows, slice(_SPARE_ROWS)))[1] / _TOLERANCE
+            if excess <= 1 or count == _MOST_FINE:
+                break
+            count = min(count * 2 ** math.ceil(1.3 * math.log2(excess)), _MOST_FINE)
+        misses, centre = found._misses(rows)[0], {name: rows[name].mean() for name in free}
         design = torch.stack([rows[name] - centre[name] for name in free], 1).cpu().double()
         scale = design.std(0)
         slopes = np.linalg.lstsq(design / scale, misses - misses.mean())[0] / scale.numpy()
-        return replace(self, correction=(centre, dict(zip(free, slopes.tolist(), strict=True))))
+        return replace(found, correction=(centre, dict(zip(free, slopes.tolist(), strict=True))))
 
-    def error(self, hyper: Columns, count: int, random: Random) -> float:
-        """How much N ln Z scatters over these rows, about its value from `count` new draws."""
-        return self.n_lenses * float(self._misses(hyper, count, random).std())
+    def errors(self, hyper: Columns) -> tuple[float, float]:
+        """How much N ln Z scatters over these rows: about the larger set's, and that set's own."""
+        misses, own = self._misses(hyper)
+        return self.n_lenses * float(misses.std()), own
 
-    def _misses(self, hyper: Columns, count: int, random: Random) -> Tensor:
-        exact = self.tilt.draws(sobol_normals(count, random)).total(hyper)
-        return (exact.clamp(min=1e-30).log() - self.log_z(hyper)).cpu()
+    def _misses(self, hyper: Columns) -> tuple[Tensor, float]:
+        first, second = (draws.total(hyper).clamp(min=1e-30).log() for draws in self.fine)
+        own = self.n_lenses * float((first - second).std()) / 2
+        return ((first + second) / 2 - self.log_z(hyper)).cpu(), own
 
     def _plane_prior(self, hyper: Columns) -> Tensor | float:
         if self.plane is None:
@@ -127,6 +140,28 @@ class Normaliser:
 
     def _placed(self, hyper: Columns) -> Columns:
         return {k: v.to(self.lenses.draws.weights)[:, None] for k, v in hyper.items()}
+
+
+def normalised(
+    likelihood: Hierarchy,
+    population: Population,
+    lenses: Columns,
+    focus: Columns,
+    count: int,
+    random: Random,
+) -> Hierarchy:
+    """With a normaliser of `count` draws, if there is a selection."""
+    if not population.selection:
+        return likelihood
+    return replace(likelihood, shared=Normaliser.around(population, lenses, focus, count, random))
+
+
+def per_lens(likelihood: Hierarchy) -> Callable[[Columns], Tensor]:
+    """Each lens's log density, (row, lens), among the lenses that are found."""
+    shared = likelihood.shared
+    if not isinstance(shared, Normaliser):
+        return likelihood.per_item
+    return lambda hyper: likelihood.per_item(hyper) - shared.log_z(hyper)[:, None]
 
 
 def _spread(rows: Columns, count: int) -> Columns:

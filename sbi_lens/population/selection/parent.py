@@ -41,7 +41,12 @@ class Parent(ABC):
     def draw(self, scores: Tensor, above: float = 0.0) -> Columns:
         """A galaxy for each row of three unit normals, of which the first ranks it in mass."""
         z, mass, size = (x.to(scores) for x in self._drawn(scores.cpu().double(), above))
-        return {"z_lens": z, "log_msps": mass, "log_reff": size, "size_excess": self.excess(mass, size)}
+        return {
+            "z_lens": z,
+            "log_msps": mass,
+            "log_reff": size,
+            "size_excess": self.excess(mass, size),
+        }
 
     def excess(self, mass: Tensor, size: Tensor) -> Tensor:
         return size - _polynomial(self.size, mass.double()).to(size)
@@ -111,7 +116,9 @@ class SchechterParent(Parent):
         return z, mass, _polynomial(self.size, mass) + self.size_scatter * scores[:, 2]
 
     def _nearer(self, above: float) -> Tensor:
-        return _running_total(self._volume(self._z) * self._log_count(self._z, above).exp(), self._z)
+        return _running_total(
+            self._volume(self._z) * self._log_count(self._z, above).exp(), self._z
+        )
 
     def _log_count(self, z: Tensor, above: float) -> Tensor:
         return _interpolate(self.mass_range(z)[0].clamp(min=above), self._mass, self._log_above)
@@ -153,7 +160,7 @@ class TableParent(Parent):
         errors = galaxies["log_mstar_err"].clamp(min=1e-3)
         rows = galaxies | self.stellar_mass(galaxies | {"log_mstar_err": errors})
         self._rows = take({k: v.double() for k, v in rows.items()}, rows["log_msps"].argsort())
-        z, mass, size = self._at(torch.arange(len(points)), _even_normals(len(points)))
+        _, mass, size = self._at(torch.arange(len(points)), _even_normals(len(points)))
         self.size = np.polynomial.polynomial.polyfit(mass, size, 2).tolist()
         self.size_scatter = float(self.excess(mass, size).std())
 

@@ -16,6 +16,7 @@ from sbi_lens.inference.priors import normal_log_prob
 from sbi_lens.population.galaxies import Population, share_behind
 from sbi_lens.population.model import Slopes
 from sbi_lens.population.nodes import LN10
+from sbi_lens.population.observables import cross_section
 from sbi_lens.population.selection.finding import finding_logit, fitting_logit
 from sbi_lens.population.weighted.nodes import at_shape
 from sbi_lens.runtime.columns import Columns
@@ -31,11 +32,15 @@ def log_terms(population: Population, hyper: Columns, nodes: Columns) -> Tensor:
 def terms_and_chi2(
     population: Population, hyper: Columns, nodes: Columns
 ) -> tuple[Tensor, list[Tensor]]:
-    """Also the parts of each node's squared distance, in sigma, from the data and the population."""
+    """Also the parts of each node's squared distance, in sigma, from its data and population."""
     nodes = at_shape(nodes, hyper.get(population.mass.shape or ""))
     light = population.light(hyper, nodes)
     mass, terms = _structure(population, hyper, light, nodes)
     terms += [nodes["log_weight"], light["log_light"], *selection_terms(population, hyper, nodes)]
+    if population.selection:
+        terms.append(
+            cross_section(nodes["source_limit"].clamp(min=1e-4), hyper["source_radius"]).log()
+        )
     terms.sort(key=Tensor.numel)
     return mass.added_to(sum(terms[1:], terms[0])), [mass.chi2, nodes["chi2"], light["light_chi2"]]
 
@@ -77,7 +82,9 @@ def _structure(
             width = torch.sqrt(variance + trend.square() * mass.covariance[0, 0].clamp(min=0))
             terms += _within_limits(expected, width, model.slope_range)
         misses.append((nodes[name] - mean, trend))
-        mass.observe(misses[-1][0], variance, [trend], count == len(model.relations) and not related)
+        mass.observe(
+            misses[-1][0], variance, [trend], count == len(model.relations) and not related
+        )
     if related:
         (halo, halo_trend), has = misses[-1], nodes["sigma_v"].isfinite()
         value, error = nodes["sigma_v"].where(has, 1.0), nodes["sigma_v_err"].where(has, 0.0)

@@ -9,22 +9,25 @@ import torch
 
 from sbi_lens.inference.coreset import MAX_ERROR, climb, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
-from sbi_lens.inference.laplace import Gaussian, laplace
+from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.sampling_settings import Sampling
-from sbi_lens.population.selection.normaliser import Normaliser
+from sbi_lens.population.galaxies import Population
+from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
+from sbi_lens.population.selection.normaliser import Normaliser, normalised
 from sbi_lens.population.weighted.density import log_terms
 from sbi_lens.population.weighted.nodes import LensNodes, laid
 from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
+MAX_NODE_ERROR = 0.3  # in the log-likelihood, as `coreset.MAX_ERROR`
 FUNNELS = ("sigma_dm", "sigma_gamma")
 _FEWEST, _MOST, _MOST_IN_ALL = 64, 4096, 2**24  # nodes a lens, and for a catalogue
-_FOCUS_DRAWS, _ADAPTED_ROWS, _CHECKED_ROWS, _INFLATION = 256, 16, 24, 1.5
+_ADAPTED_ROWS, _CHECKED_ROWS = 16, 24
 _SEARCHED_LENSES, _CHECKED_LENSES = 500, 250
-_MAX_MOVES, _MAX_ADAPTATIONS, _ATTEMPTS = 12, 6, 3
+_MAX_ADAPTATIONS, _ATTEMPTS = 6, 3
 _NORMALISER_DRAWS = 2**12
 
 
@@ -32,7 +35,6 @@ _NORMALISER_DRAWS = 2**12
 class WeightedFit:
     posterior: Posterior
     likelihood: Hierarchy
-    normaliser: Normaliser | None
 
 
 def hierarchy(nodes: LensNodes, count: int, focus: Columns, random: Random) -> Hierarchy:
@@ -41,7 +43,7 @@ def hierarchy(nodes: LensNodes, count: int, focus: Columns, random: Random) -> H
 
 
 def adapt(nodes: LensNodes, focus: Columns, random: Random, count: int = 2 * _FEWEST) -> None:
-    """Moves each lens's proposal to its posterior over the focus, until its nodes share the work."""
+    """Moves each lens's proposal to its posterior over the focus, until many nodes count."""
     hyper = take(focus, slice(_ADAPTED_ROWS))
     rows = torch.arange(len(nodes), device=random.device)
     for _ in range(_MAX_ADAPTATIONS):
@@ -56,31 +58,15 @@ def adapt(nodes: LensNodes, focus: Columns, random: Random, count: int = 2 * _FE
             return
 
 
-def find_mode(nodes: LensNodes, prior: Prior, random: Random) -> Gaussian:
-    """By turns, the nodes follow the mode and the mode is found on them.
-
-    It starts with some of the lenses, and without the selection, whose expansion has a short reach.
-    """
-    population = nodes.population
+def mode_of(nodes: LensNodes, prior: Prior, random: Random) -> Gaussian:
+    """A first guess, from some of the lenses. Their nodes follow it."""
     some = nodes[torch.arange(0, len(nodes), math.ceil(len(nodes) / _SEARCHED_LENSES))]
-    size = len(prior.free)
-    mode = Gaussian(np.zeros(size), 0.3**2 * np.eye(size))
-    mode = _settled(replace(some, population=replace(population, selection=None)), prior, mode, random)
-    return _settled(some, prior, mode, random) if population.selection else mode
 
+    def likelihood(population: Population, focus: Columns) -> Hierarchy:
+        adapt(replace(some, population=population), focus, random)
+        return hierarchy(replace(some, population=population), _count_for(len(some)), focus, random)
 
-def _settled(nodes: LensNodes, prior: Prior, mode: Gaussian, random: Random) -> Gaussian:
-    for move in range(_MAX_MOVES):
-        focus, before = prior.from_normal(mode.draw(random, _FOCUS_DRAWS, _INFLATION)), mode
-        adapt(nodes, focus, random)
-        likelihood = hierarchy(nodes, _count_for(len(nodes)), focus, random)
-        if nodes.population.selection:
-            shared = Normaliser.around(nodes.population, nodes.lenses, focus, 2**10, random)
-            likelihood = replace(likelihood, shared=shared)
-        mode = laplace(likelihood, prior, before)
-        if move and np.all((mode.mean - before.mean) ** 2 < 2**2 * mode.covariance.diagonal()):
-            break
-    return mode
+    return find_mode(likelihood, nodes.population, some.lenses, prior, random)
 
 
 def _count_for(n_lenses: int) -> int:
@@ -91,49 +77,45 @@ def _count_for(n_lenses: int) -> int:
 def fit_weighted(
     nodes: LensNodes, prior: Prior, mode: Gaussian, sampling: Sampling, random: Random
 ) -> WeightedFit:
-    """`mode` is a first guess, from `find_mode`."""
-    count, draws = _count_for(len(nodes)), _NORMALISER_DRAWS
-    if len(nodes) > _SEARCHED_LENSES:
-        focus = prior.from_normal(mode.draw(random, _FOCUS_DRAWS, _INFLATION))
+    """`mode` is a first guess, from `mode_of`."""
+    count, many = _count_for(len(nodes)), len(nodes) > _SEARCHED_LENSES
+    draws = _NORMALISER_DRAWS * (2 if many else 1)
+    if many:
+        focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
         adapt(nodes, focus, random)
-        mode = climb(_likelihood(nodes, count, draws, focus, random, False)[0], prior, mode)
-    latent = mode.draw(random, _FOCUS_DRAWS)
+        mode = climb(_likelihood(nodes, count, draws, focus, random), prior, mode)
+    latent = mode.draw(random, FOCUS_DRAWS)
     for attempt in range(1, _ATTEMPTS + 1):
-        focus = prior.from_normal(torch.lerp(latent.mean(0), latent, _INFLATION))
+        likely = prior.from_normal(latent)
+        focus = prior.from_normal(torch.lerp(latent.mean(0), latent, INFLATION))
         adapt(nodes, focus, random, max(count // 2, 2 * _FEWEST))
-        count = _enough(nodes, count, prior.from_normal(latent), focus, random)
-        likelihood, normaliser = _likelihood(nodes, count, draws, focus, random)
-        start = climb(likelihood, prior, mode) if len(nodes) > _SEARCHED_LENSES else mode
+        count = _enough(nodes, count, likely, focus, random)
+        likelihood = _likelihood(nodes, count, draws, focus, random)
+        if isinstance(likelihood.shared, Normaliser):
+            likelihood = replace(likelihood, shared=likelihood.shared.corrected(likely, random))
+        start = climb(likelihood, prior, mode) if many else mode
         posterior = sample_through_coreset(likelihood, prior, start, FUNNELS, sampling, random)
-        found = prior.complete(posterior.thinned(_FOCUS_DRAWS))
-        found = take(found, torch.from_numpy(random.numpy.permutation(_FOCUS_DRAWS)))
-        checked = take(found, slice(_CHECKED_ROWS))
+        latent = prior.to_normal(posterior.thinned(FOCUS_DRAWS))
+        latent = latent[random.numpy.permutation(FOCUS_DRAWS)]
+        checked, expansion = prior.from_normal(latent[:_CHECKED_ROWS]), 0.0
         errors = {"grid_error": _node_error(nodes, likelihood, checked, focus, random)}
-        if normaliser:
-            errors["selection_error"] = normaliser.error(checked, fine_draws(len(nodes)), random)
-        if max(errors.values()) <= 1.5 * MAX_ERROR or attempt == _ATTEMPTS:
+        if isinstance(likelihood.shared, Normaliser):
+            expansion, own = likelihood.shared.errors(take(checked, slice(_CHECKED_ROWS // 2)))
+            errors["selection_error"] = math.hypot(expansion, own)
+        if max(errors["grid_error"], expansion) <= MAX_NODE_ERROR or attempt == _ATTEMPTS:
             break
         log(f"The log-likelihood is off by {max(errors.values()):.2f}: laying finer nodes")
-        latent = prior.to_normal(found)
         mode = Gaussian(latent.mean(0).numpy(), np.atleast_2d(latent.T.cov().numpy()))
-        draws *= 2 if errors.get("selection_error", 0) > MAX_ERROR else 1
+        draws *= 2 if expansion > MAX_ERROR else 1
     diagnostics = posterior.diagnostics | errors | {"nodes": count}
-    return WeightedFit(Posterior(posterior.draws, diagnostics), likelihood, normaliser)
-
-
-def fine_draws(n_lenses: int) -> int:
-    return 2 ** int(np.clip(math.log2(64 * n_lenses) + 0.5, 13, 19))
+    return WeightedFit(Posterior(posterior.draws, diagnostics), likelihood)
 
 
 def _likelihood(
-    nodes: LensNodes, count: int, draws: int, focus: Columns, random: Random, fine: bool = True
-) -> tuple[Hierarchy, Normaliser | None]:
+    nodes: LensNodes, count: int, draws: int, focus: Columns, random: Random
+) -> Hierarchy:
     likelihood = hierarchy(nodes, count, focus, random)
-    if not nodes.population.selection:
-        return likelihood, None
-    shared = Normaliser.around(nodes.population, nodes.lenses, focus, draws, random)
-    shared = shared.corrected(focus, fine_draws(len(nodes)), random) if fine else shared
-    return replace(likelihood, shared=shared), shared
+    return normalised(likelihood, nodes.population, nodes.lenses, focus, draws, random)
 
 
 def _enough(nodes: LensNodes, count: int, hyper: Columns, focus: Columns, random: Random) -> int:

@@ -19,17 +19,17 @@ from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.sersic_dispersion import aperture_dispersion
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.mass_models import Images
-from sbi_lens.population.measurements import unsure_sources
+from sbi_lens.population.measurements import light_at, unsure_sources
 from sbi_lens.population.mocks import MIN_Z_GAP
 from sbi_lens.population.model import Lensing
-from sbi_lens.population.observables import log_cross_section, power_law_slope
+from sbi_lens.population.observables import power_law_slope
 from sbi_lens.population.selection.finding import isothermal_radius
 from sbi_lens.runtime.columns import Columns, batch_rows, concatenate, n_rows, take
 from sbi_lens.runtime.random import Random
 
 _FARTHEST_SOURCE = 20.0
 _DIMMEST = 15.0  # how far ln of a node's weight may fall, over the values of the profile's shape
-_SHAPED = ("log_weight", "log_mstar_true", "log_mdm5")
+_SHAPED = ("log_weight", "log_mstar_true", "log_mdm5", "source_limit")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,8 @@ class LensNodes:
         solution = population.mass.solve(nodes, nodes["coordinates"].T, images)
         lens = CircularLens(solution.mass.projected, nodes["sigma_crit"])
         ring = lens.einstein_radius() if "images" in wanted else radii[0]
-        data = _Data(solution.log_jacobian + self._log_lensing(lens, ring, radii, kpc))
+        log_lensing, limit = self._lensing(lens, ring, radii, kpc)
+        data = _Data(solution.log_jacobian + log_lensing)
         if "ratio" in wanted:
             outer, inner = lens.at(kpc * torch.stack([nodes["outer"], nodes["inner"]]))[1]
             data.add(nodes["ratio"], inner / outer, nodes["ratio_err"])
@@ -125,31 +126,31 @@ class LensNodes:
             sigma_v = aperture_dispersion(solution.mass.spherical, nodes["rule"], kpc)
             data.add(nodes["sigma_v"], sigma_v, nodes["sigma_v_err"])
         found = {"log_weight": data.log_weight, "chi2": data.chi2, "theta_e": ring / kpc}
-        return solution.structure | found
+        return (
+            solution.structure | found | ({"source_limit": limit} if population.selection else {})
+        )
 
-    def _log_lensing(self, lens: CircularLens, ring: Tensor, radii: Tensor, kpc: Tensor) -> Tensor:
-        """ln of d ln D / d ln (separation), times what the source's position adds.
+    def _lensing(
+        self, lens: CircularLens, ring: Tensor, radii: Tensor, kpc: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """ln of d ln D / d ln (separation), and the largest source offset in arcsec.
 
-        That is the cross-section, if there is a selection. Where the asymmetry a is data too, it is
-        also the density of a: 2 beta / beta_max^2 times d beta / da (Eq. 31, in other variables).
+        Where the asymmetry a is data too, the first includes its density, which is 2 beta /
+        beta_max^2 times d beta / da (Eq. 31, in other variables).
         """
-        selected = self.population.selection is not None
         mean, radial = lens.at(radii)
         stretch = (radii * radial).sum(0) / radii.sum(0)
         found = stretch.where(radial[1] > 0, 0.0).log()  # or the inner image would be the third
-        positions = self.lensing.startswith("positions")
-        if not (selected or positions):
-            return found
         limit = kpc
-        if self.lensing != "positions-unbounded":
+        if self.population.selection or self.lensing == "positions":
             limit, faint = self.population.source_limit(lens, ring, kpc)
-        if positions:
+        if self.lensing.startswith("positions"):
             beta = radii[0] * (1 - mean[0])
             density = beta * radii.sum(0) * radial[0] * radial[1] / (stretch * limit**2)
             if self.lensing == "positions":
                 density = density.where((radii[1] > faint.inner_limit) & (beta < limit), 0.0)
             found = found + density.log().where(radii[0] > radii[1], 0.0)
-        return found + log_cross_section(limit, kpc) if selected else found
+        return found, limit / kpc
 
 
 class _Data:
@@ -162,27 +163,9 @@ class _Data:
         has = measured.isfinite() & (error > 0)
         chi2 = ((measured - predicted) / error).square().where(has, 0.0)
         self.chi2 = self.chi2 + chi2
-        self.log_weight = self.log_weight - (chi2 + (2 * math.pi * error**2).where(has, 1).log()) / 2
-
-
-def light_at(population: Population, lenses: Columns, z_lens: Tensor) -> Columns:
-    """What `Population.light` needs, if the lenses lay at these redshifts.
-
-    A measured stellar mass goes as the square of the luminosity distance.
-    """
-    distance = population.model.cosmology.angular_distance
-    true, stated = distance(z_lens), distance(lenses["z_lens"])
-    farther = true / stated * ((1 + z_lens) / (1 + lenses["z_lens"])) ** 2
-    light = {
-        "log_reff": torch.log10(true * lenses["r_eff"] * (1000 * math.pi / 648_000)),
-        "log_mstar": lenses["log_mstar"] + 2 * farther.log10(),
-        "log_mstar_err": lenses["log_mstar_err"],
-    }
-    if not population.parent:
-        return light
-    flat = {k: v.expand_as(z_lens).flatten() for k, v in (light | {"z_lens": z_lens}).items()}
-    found = population.parent.stellar_mass(flat)
-    return {k: v.view_as(z_lens) for k, v in found.items()} | {"log_reff": light["log_reff"]}
+        self.log_weight = (
+            self.log_weight - (chi2 + (2 * math.pi * error**2).where(has, 1).log()) / 2
+        )
 
 
 def _first_proposals(population: Population, lenses: Columns) -> Proposals:
@@ -197,7 +180,9 @@ def _first_proposals(population: Population, lenses: Columns) -> Proposals:
         (like, lenses["z_lens_err"], like < 0),
     ):
         pairs.append((value.log().where(~unknown, 0.0), (error / value).where(~unknown, 1.0)))
-    mean, width = (torch.stack(part, 1).nan_to_num(0.0, 0.0, 0.0) for part in zip(*pairs, strict=True))
+    mean, width = (
+        torch.stack(part, 1).nan_to_num(0.0, 0.0, 0.0) for part in zip(*pairs, strict=True)
+    )
     width[:, 2:].clamp_(max=1.0)
     active = width > 0
     active[:, 3] = unsure_sources(lenses)
@@ -240,7 +225,10 @@ def at_shape(nodes: Columns, shape: Tensor | None) -> Columns:
         return nodes
     x, found = (shape - nodes["shape_range"][:, :1]) / nodes["shape_range"][:, 1:], dict(nodes)
     for name in (name for name in _SHAPED if name in nodes):
-        *powers, value = [nodes[name], *(nodes[k] for p in range(9) if (k := f"{name}.{p}") in nodes)]
+        *powers, value = [
+            nodes[name],
+            *(nodes[k] for p in range(9) if (k := f"{name}.{p}") in nodes),
+        ]
         for coefficient in reversed(powers):
             value = coefficient.addcmul(value, x)
         found[name] = value

@@ -1,0 +1,1 @@
+"""The neural fit of any lenses."""

@@ -1,0 +1,148 @@
+"""The neural fit of any lenses, with the networks' mean error measured on mocks and removed."""
+
+import math
+from collections.abc import Set
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sbi_lens.errors import InputError
+from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.hierarchy import Hierarchy
+from sbi_lens.inference.laplace import Gaussian
+from sbi_lens.inference.posterior import Posterior
+from sbi_lens.neural.column_estimator import ColumnEstimator
+from sbi_lens.population.amortised.likelihood import Networks
+from sbi_lens.population.fitter import Found, Sieve, rows_where
+from sbi_lens.population.galaxies import Population
+from sbi_lens.population.measurements import unsure_sources
+from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
+from sbi_lens.population.neural import Tilt, replicas_for
+from sbi_lens.population.neural_fit import RANGE_DRAWS, check_range
+from sbi_lens.population.selection.normaliser import Normaliser, normalised, per_lens
+from sbi_lens.population.selection.settings import SelectionSettings
+from sbi_lens.population.surveys.observing import replicas
+from sbi_lens.population.surveys.simulator import SurveySimulator
+from sbi_lens.population.weighted.fit import FUNNELS
+from sbi_lens.population.weighted.fitter import WeightedFitter
+from sbi_lens.population.weighted.nodes import LensNodes
+from sbi_lens.runtime.columns import Columns, n_rows, take
+from sbi_lens.runtime.progress import log
+from sbi_lens.runtime.random import Random
+
+_SEARCHED_LENSES, _MANY_LENSES, _AT_ONCE = 300, 5000, 2**15
+_MOST_MOCKS, _ROUGH_MOCKS, _LEAST_REPLICAS = 600_000, 100_000, 6
+_NORMALISER_DRAWS = 2**13
+_SUSPECT = 4.8  # sigma: a lens that surprises the networks this much goes to the exact nodes
+
+
+class AmortisedFitter(WeightedFitter):
+    def _fit(self, sieve: Sieve, random: Random) -> Found:
+        assert self.estimator
+        lenses, prior = sieve.sift(self._possible(random)).lenses, self.prior
+        names, n = [sieve.names[row] for row in sieve.used], n_rows(lenses)
+        networks = Networks(self.estimator.to(random.device), self.population)
+        some = take(lenses, slice(None, None, math.ceil(n / _SEARCHED_LENSES)))
+
+        def searched(population: Population, _: Columns) -> Hierarchy:
+            return replace(networks, population=population).likelihood(some)
+
+        log("Finding the mode")
+        mode, items = (
+            find_mode(searched, self.population, some, prior, random),
+            networks.likelihood(lenses),
+        )
+        # The networks' bias grows as N, so with many lenses it is first removed roughly.
+        count = min(replicas_for(n), max(_MOST_MOCKS // n, _LEAST_REPLICAS))
+        for mocks in (
+            [0] * (n > _SEARCHED_LENSES) + [_ROUGH_MOCKS] * (n > _MANY_LENSES) + [count * n]
+        ):
+            focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
+            whole = normalised(items, self.population, lenses, focus, _NORMALISER_DRAWS, random)
+            likelihood = (
+                self._corrected(networks, whole, lenses, mode, mocks, random) if mocks else whole
+            )
+            mode = climb(likelihood if mocks else _thinned(likelihood), prior, mode)
+        posterior = sample_through_coreset(likelihood, prior, mode, FUNNELS, self.sampling, random)
+        posterior = self._widened(posterior, math.sqrt(1 + 1 / count))
+
+        log("Finding each lens's posterior")
+        draws = self._draws(posterior, RANGE_DRAWS if n <= _MANY_LENSES else 2)
+        found, outside = networks.describe(items, draws)
+        suspect = found["tension"] > _SUSPECT
+        check_range({name: shares * ~suspect for name, shares in outside.items()}, names)
+        if len(rows := rows_where(suspect)):
+            nodes = LensNodes.of(self.population, take(lenses, rows), self.lensing)
+            self._look_again(found, nodes, rows, draws, random)
+        if not unsure_sources(lenses).any():
+            found = {name: values for name, values in found.items() if "z_source" not in name}
+        return Found(posterior, found, per_lens(whole))
+
+    def _corrected(
+        self,
+        networks: Networks,
+        whole: Hierarchy,
+        lenses: Columns,
+        mode: Gaussian,
+        count: int,
+        random: Random,
+    ) -> Hierarchy:
+        """Less the mean gradient over `count` mocks at the mode. The true likelihood's is zero."""
+        prior, n, shared = self.prior, n_rows(lenses), whole.shared
+        point = torch.tensor(mode.mean[None], requires_grad=True)
+        hyper = prior.from_normal(point)
+        best = {name: values.detach() for name, values in hyper.items()}
+        tilt = shared.tilt if isinstance(shared, Normaliser) else None
+        total, kept = np.zeros(len(prior.free)), 0
+        for start in range(0, count, _AT_ONCE):
+            rows = torch.arange(start, min(start + _AT_ONCE, count), device=random.device) % n
+            mocks = replicas(self.population, best, take(lenses, rows), tilt, random)
+            mocks = take(mocks, mocks["radius"].isfinite())
+            total += networks.likelihood(mocks).scores(prior, mode.mean)[:, 1:].sum(0)
+            kept += n_rows(mocks)
+        slopes = torch.from_numpy(total / kept)
+        if isinstance(shared, Normaliser):
+            slopes -= torch.autograd.grad(shared.log_z(hyper).sum(), point, retain_graph=True)[0][0]
+        stretch = torch.autograd.grad([hyper[name].sum() for name in prior.free], point)[0][0]
+        bias = Tilt(prior, mode, n * slopes / stretch, n)
+        return replace(whole, shared=lambda values: shared(values).cpu() - bias(values))
+
+    def _widened(self, posterior: Posterior, factor: float) -> Posterior:
+        """By the noise of that correction."""
+        latent = self.prior.to_normal({k: torch.from_numpy(v) for k, v in posterior.draws.items()})
+        wider = self.prior.from_normal(torch.lerp(latent.mean((0, 1)), latent, factor))
+        return Posterior({k: wider[k].numpy() for k in self.prior.free}, posterior.diagnostics)
+
+
+def _thinned(likelihood: Hierarchy) -> Hierarchy:
+    rows = np.arange(0, len(likelihood), math.ceil(len(likelihood) / _MANY_LENSES))
+    return likelihood.subset(rows, np.full(len(rows), len(likelihood) / len(rows)))
+
+
+def check_estimator(estimator: ColumnEstimator, population: Population, have: Set[str]) -> None:
+    """Refuses an estimator that was trained for another model, and lenses that none can take."""
+    remedy = "Use --method exact, or run sbi-lens train with the fit's config."
+    if "failures" in have:
+        raise InputError("Lenses whose image fit is not ok can only be fitted by --method exact.")
+    if "measuring" not in (record := estimator.provenance["simulator"]):
+        raise InputError(f"The estimator knows only the lenses of the paper's model. {remedy}")
+    trained_on, model = SurveySimulator(**record), population.model
+    keys = {"gnfw": ("scale_radius", "slope_range"), "contracted": ("contraction", "concentration")}
+    names = ["mass", *keys.get(model.mass, ()), *["dispersions", "beta_ani"] * ("sigma_v" in have)]
+    pairs = {name: (getattr(trained_on.model, name), getattr(model, name)) for name in names}
+    if selection := population.selection:
+        known = trained_on.selection or SelectionSettings()
+        pairs["fibre"] = known.fibre, selection.fibre
+        pairs["min_magnification"] = trained_on.population.faintest, population.faintest
+    for name, (trained, wanted) in pairs.items():
+        if trained != wanted:
+            raise InputError(
+                f"The estimator was trained with {name} = {trained}, and this fit has {wanted}. "
+                + remedy
+            )
+    if unknown := sorted(
+        have & {"sigma_v", "gamma", "unsure_sources"} - trained_on.measuring.lenses_have
+    ):
+        what = unknown[0].replace("unsure_sources", "missing or uncertain source redshifts")
+        raise InputError(f"The estimator was trained on mocks without {what}. {remedy}")

@@ -1,0 +1,1 @@
+"""Mock surveys of any mass model, with any measurements and any selection."""
