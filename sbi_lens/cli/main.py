@@ -386,7 +386,8 @@ def main() -> None:
             signal.signal(number, _stop)
     # Torch brings a million objects. Walking them, while importing and at exit, takes a second.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    # Triton, which training imports where it is installed, would list all that it has not freed.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     try:
         with heartbeat():
             app()

@@ -58,7 +58,7 @@ def cutout(
     limit = float(population.source_limit(lens, lens.einstein_radius(), kpc)[0] / kpc)
     source = limit * float(random.uniform(1)) ** 0.5 * _direction(random)
 
-    room = 2 * math.ceil((1.3 * float(galaxy["theta_e"]) + abs(source) + 0.7) / scale)
+    room = 2 * math.ceil((1.3 * float(galaxy["theta_e"]) + 1.5 * abs(source) + 0.7) / scale)
     shape = [max(side, room) for side in settings.shape]
     y, x = (scale / _FINE * _centred(_FINE * (side + 2 * _MARGIN)) for side in shape)
     sky = x + 1j * y[:, None] + scale * complex(*random.uniform(2) - 0.5)
@@ -82,7 +82,9 @@ def cutout(
     fine = psf.rebinned(1, _FINE).kernel.numpy()
     blurred = avg_pool2d(torch.from_numpy(fftconvolve(light, fine, "same"))[None], _FINE)[0]
     clean = (blurred[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] * scale**2).float()[None]
-    seen = settings.observe(drawn | {"noise_free": clean, "noise_seed": random.seeds(1)})
+    seen = settings.model_copy(update={"pixels": tuple(shape)}).observe(
+        drawn | {"noise_free": clean, "noise_seed": random.seeds(1)}
+    )
     return {name: pixels[0] for name, pixels in seen.items()} | {"psf": psf.kernel}
 
 
@@ -99,12 +101,12 @@ class _Shine:
         shape: complex,
     ) -> Tensor:
         values = counts(magnitude, self._zero_point), radius, index, shape.real, shape.imag
-        profile = Sersic(*(torch.as_tensor(value).double().view(1) for value in values))
+        profile = Sersic(*(torch.as_tensor(value).float().view(1) for value in values))
         return profile.brightness(at.real.flatten()[None], at.imag.flatten()[None]).view(at.shape)
 
 
 def _centred(count: int) -> Tensor:
-    return torch.arange(count, dtype=torch.float64) - (count - 1) / 2
+    return torch.arange(count) - (count - 1) / 2
 
 
 def _direction(random: Random) -> complex:

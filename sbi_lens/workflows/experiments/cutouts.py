@@ -11,6 +11,7 @@ from sbi_lens.imaging.data.psf import Psf
 from sbi_lens.io.run_layout import CUTOUT, CUTOUTS, IMAGE_FITS
 from sbi_lens.population.surveys.simulator import SurveySimulator, with_gaps
 from sbi_lens.runtime.columns import Columns, take
+from sbi_lens.runtime.devices import torch_threads
 from sbi_lens.runtime.progress import log, progress_bar
 from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.experiments.folder import RunFolder
@@ -46,7 +47,7 @@ def _write(settings: Config, simulator: SurveySimulator, mocks: Columns, folder:
     true |= {k: mocks[k] for k in ("sersic_index",) if k in mocks}
     folder.output.reserve({CUTOUT: n})
     (folder.path / CUTOUT).parent.mkdir(exist_ok=True)
-    with progress_bar("Drawing the lenses", n) as show:
+    with progress_bar("Drawing the lenses", n) as show, torch_threads(1):
         for row in range(n):
             random = Random(settings.seed, "cutout", row)
             parts = cutout(seen, psf, simulator.population, take(true, slice(row, row + 1)), random)
