@@ -379,6 +379,11 @@ def _stop(*_: object) -> None:
     raise Stopped
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would list every object of its own that is left
+        gc.freeze()
+
+
 def main() -> None:
     # So that a time limit or a dropped connection cancels our jobs, and frees our lock.
     for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
@@ -386,8 +391,7 @@ def main() -> None:
             signal.signal(number, _stop)
     # Torch brings a million objects. Walking them, while importing and at exit, takes a second.
     gc.set_threshold(100_000)
-    # Triton, which training imports where it is installed, would list all that it has not freed.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_last_collection)
     try:
         with heartbeat():
             app()
