@@ -12,6 +12,7 @@ selected as the catalogue's asymmetries suggest.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,12 +36,22 @@ _LIMITS, _MATCHED, _BISECTIONS = (0.05, 20.0), 8000, 9
 def likely_limit(lenses: Columns, model: Model, hyper: Columns, random: Random) -> float:
     """The `min_magnification` at which one row of hyper gives the lenses' mean asymmetry."""
     paired = _with_images(lenses)
-    some, seed = _spread(paired, _MATCHED), random.integer()
-    low, high = map(math.log, _LIMITS)
+    some = _spread(paired, _MATCHED)
+    return matching_limit(
+        lambda limit, same: _mocks(some, model, hyper, limit, same)["asymmetry"],
+        paired["asymmetry"],
+        random,
+    )
+
+
+def matching_limit(
+    simulate: Callable[[float, Random], Tensor], asymmetries: Tensor, random: Random
+) -> float:
+    """By bisection, with the same random numbers at every limit."""
+    (low, high), seed = map(math.log, _LIMITS), random.integer()
     for _ in range(_BISECTIONS):
         middle, same = (low + high) / 2, Random(seed, "limit", device=random.device)
-        mocks = _mocks(some, model, hyper, math.exp(middle), same)
-        too_faint = mocks["asymmetry"].mean() > paired["asymmetry"].mean()
+        too_faint = simulate(math.exp(middle), same).nanmean() > asymmetries.mean()
         low, high = (middle, high) if too_faint else (low, middle)
     return math.exp((low + high) / 2)
 

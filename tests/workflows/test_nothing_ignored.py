@@ -18,12 +18,15 @@ from sbi_lens.io import catalogue, distance_tables, image_catalogue
 LENS = {"name": "J1", "z_lens": 0.4, "z_source": 1.5}
 POPULATION = LENS | {"theta_1": 1.2, "theta_2": -0.5, "theta_e": 0.9, "r_eff": 2.0}
 POPULATION |= {"radial_mag_ratio": 0.9, "radial_mag_ratio_err": 0.05}
-POPULATION |= {"log_mstar": 11.4, "log_mstar_err": 0.15}
+POPULATION |= {"log_mstar": 11.4, "log_mstar_err": 0.15, "sersic_index": 3.0}
+POPULATION |= {"theta_e_err": 0.05, "z_lens_err": 0.01, "z_source_err": 0.1}
 DISTANCE = LENS | {"ddt": 3000.0, "ddt_plus": 200.0, "ddt_minus": 150.0}
 PUBLISHED = DISTANCE | {"kappa_ext": 0.1, "kappa_ext_plus": 0.05, "kappa_ext_minus": 0.03}
-PUBLISHED |= {"theta_e": 0.9, "gamma": 2.0, "gamma_err": 0.05, "r_eff": 2.0}
-PUBLISHED |= {"sigma_v": 250.0, "sigma_v_err": 10.0, "sigma_v_seeing": 0.7}
-PUBLISHED |= {"aperture_radius": 2.0, "aperture_inner_radius": 0.3}
+MODELLED = {"theta_e": 0.9, "gamma": 2.0, "gamma_err": 0.05, "r_eff": 2.0}
+MODELLED |= {"sigma_v": 250.0, "sigma_v_err": 10.0, "sigma_v_seeing": 0.7}
+MODELLED |= {"aperture_radius": 2.0, "aperture_inner_radius": 0.3}
+POPULATION |= MODELLED
+PUBLISHED |= MODELLED
 CUTOUT = LENS | {name: f"{name}.fits" for name in image_catalogue.FILES}
 CUTOUT |= {"band": "V", "source_type": "quasar", "noise_kind": "weight", "mask_marks": "bad"}
 CUTOUT |= {"pixel_scale": 0.05, "zero_point": 26.0, "psf_supersampling": 2, "theta_e_guess": 1.0}
@@ -38,8 +41,9 @@ KINDS = {
 }
 COLUMNS = [(kind, name) for kind, (row, _) in KINDS.items() for name in row if name != "name"]
 NUMBERS = [(kind, name) for kind, name in COLUMNS if not isinstance(KINDS[kind][0][name], str)]
-# Each half of kappa_ext has a default.
-PAIRS = [(k, n) for k, n in COLUMNS if f"{n}_err" in KINDS[k][0] and n != "kappa_ext"]
+# Each half of kappa_ext has a default, and the others may be exact.
+SINGLE = ("kappa_ext", "theta_e", "z_lens", "z_source")
+PAIRS = [(k, n) for k, n in COLUMNS if f"{n}_err" in KINDS[k][0] and n not in SINGLE]
 
 
 def read(kind, renamed=(), columns=None, **cells):
@@ -48,12 +52,12 @@ def read(kind, renamed=(), columns=None, **cells):
 
 
 def test_these_rows_have_every_column():
-    assert set(POPULATION) == set(catalogue.SCHEMA.columns)
     # Each of the others takes the place of one that is there.
     others = {"kinematics", "sigma_v_covariance", "samples", "kappa_ext_samples", "kappa_ext_err"}
     others |= {"aperture_radius", "aperture_inner_radius", "aperture_width", "aperture_length"}
     others |= {"dt_a", "dt_a_err", "dt_covariance", "perturber_table"}
     others |= {f"dt_{label}_{end}" for label in "abcd" for end in ("plus", "minus")}
+    assert set(catalogue.SCHEMA.columns) - set(POPULATION) <= others
     assert set(distance_tables.SCHEMA.columns) - set(PUBLISHED) <= others
     assert set(image_catalogue.SCHEMA.columns) - set(CUTOUT) <= others
 
@@ -61,7 +65,8 @@ def test_these_rows_have_every_column():
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_columns_are_named(kind):
     assert not read(kind).warnings
-    extra = {"z_source_err": 0.1, "theta_e_err": 0.1, "psf_fwhm": 0.1, "image_id": 7, "ra": 1.0}
+    extra = {"z_source_err": 0.1, "theta_e_err": 0.1} if kind != "population" else {"q": 0.8}
+    extra |= {"psf_fwhm": 0.1, "image_id": 7, "ra": 1.0}
     (warning,) = read(kind, **extra, notes="x").warnings
     assert warning.endswith(f"{', '.join(extra)}, notes.")
 

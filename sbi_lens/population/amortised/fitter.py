@@ -11,7 +11,6 @@ from sbi_lens.errors import InputError
 from sbi_lens.inference.coreset import climb, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian
-from sbi_lens.inference.posterior import Posterior
 from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.population.amortised.likelihood import Networks
 from sbi_lens.population.fitter import Found, Sieve, rows_where
@@ -20,9 +19,9 @@ from sbi_lens.population.measurements import unsure_sources
 from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
 from sbi_lens.population.neural import Tilt, replicas_for
 from sbi_lens.population.neural_fit import RANGE_DRAWS, check_range
-from sbi_lens.population.selection.normaliser import Normaliser, normalised, per_lens
+from sbi_lens.population.selection.normaliser import normalised, per_lens
 from sbi_lens.population.selection.settings import SelectionSettings
-from sbi_lens.population.surveys.observing import replicas
+from sbi_lens.population.surveys.bias import mean_gradient, moved
 from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.population.weighted.fit import FUNNELS
 from sbi_lens.population.weighted.fitter import WeightedFitter
@@ -31,7 +30,7 @@ from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
-_SEARCHED_LENSES, _MANY_LENSES, _AT_ONCE = 300, 5000, 2**15
+_SEARCHED_LENSES, _MANY_LENSES = 300, 5000
 _MOST_MOCKS, _ROUGH_MOCKS, _LEAST_REPLICAS = 600_000, 100_000, 6
 _NORMALISER_DRAWS = 2**13
 _SUSPECT = 4.8  # sigma: a lens that surprises the networks this much goes to the exact nodes
@@ -65,7 +64,7 @@ class AmortisedFitter(WeightedFitter):
             )
             mode = climb(likelihood if mocks else _thinned(likelihood), prior, mode)
         posterior = sample_through_coreset(likelihood, prior, mode, FUNNELS, self.sampling, random)
-        posterior = self._widened(posterior, math.sqrt(1 + 1 / count))
+        posterior = moved(posterior, prior, count, None)
 
         log("Finding each lens's posterior")
         draws = self._draws(posterior, RANGE_DRAWS if n <= _MANY_LENSES else 2)
@@ -88,31 +87,16 @@ class AmortisedFitter(WeightedFitter):
         count: int,
         random: Random,
     ) -> Hierarchy:
-        """Less the mean gradient over `count` mocks at the mode. The true likelihood's is zero."""
+        """Less the mean gradient over `count` mocks at the mode."""
         prior, n, shared = self.prior, n_rows(lenses), whole.shared
-        point = torch.tensor(mode.mean[None], requires_grad=True)
-        hyper = prior.from_normal(point)
-        best = {name: values.detach() for name, values in hyper.items()}
-        tilt = shared.tilt if isinstance(shared, Normaliser) else None
-        total, kept = np.zeros(len(prior.free)), 0
-        for start in range(0, count, _AT_ONCE):
-            rows = torch.arange(start, min(start + _AT_ONCE, count), device=random.device) % n
-            mocks = replicas(self.population, best, take(lenses, rows), tilt, random)
-            mocks = take(mocks, mocks["radius"].isfinite())
-            total += networks.likelihood(mocks).scores(prior, mode.mean)[:, 1:].sum(0)
-            kept += n_rows(mocks)
-        slopes = torch.from_numpy(total / kept)
-        if isinstance(shared, Normaliser):
-            slopes -= torch.autograd.grad(shared.log_z(hyper).sum(), point, retain_graph=True)[0][0]
-        stretch = torch.autograd.grad([hyper[name].sum() for name in prior.free], point)[0][0]
+        slopes = mean_gradient(
+            networks.likelihood, shared, self.population, lenses, prior, mode.mean, count, random
+        )
+        point = torch.tensor(mode.mean, requires_grad=True)
+        values = prior.from_normal(point[None])
+        stretch = torch.autograd.grad([values[name].sum() for name in prior.free], point)[0]
         bias = Tilt(prior, mode, n * slopes / stretch, n)
         return replace(whole, shared=lambda values: shared(values).cpu() - bias(values))
-
-    def _widened(self, posterior: Posterior, factor: float) -> Posterior:
-        """By the noise of that correction."""
-        latent = self.prior.to_normal({k: torch.from_numpy(v) for k, v in posterior.draws.items()})
-        wider = self.prior.from_normal(torch.lerp(latent.mean((0, 1)), latent, factor))
-        return Posterior({k: wider[k].numpy() for k in self.prior.free}, posterior.diagnostics)
 
 
 def _thinned(likelihood: Hierarchy) -> Hierarchy:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,7 +108,7 @@ class Normaliser:
         misses, centre = found._misses(rows)[0], {name: rows[name].mean() for name in free}
         design = torch.stack([rows[name] - centre[name] for name in free], 1).cpu().double()
         scale = design.std(0)
-        slopes = np.linalg.lstsq(design / scale, misses - misses.mean())[0] / scale.numpy()
+        slopes = torch.linalg.pinv(design / scale) @ (misses - misses.mean()) / scale
         return replace(found, correction=(centre, dict(zip(free, slopes.tolist(), strict=True))))
 
     def errors(self, hyper: Columns) -> tuple[float, float]:

@@ -1,12 +1,14 @@
 """The fit of any lenses, with any mass model and any selection."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sbi_lens.inference.hierarchy import NO_WEIGHT
+from sbi_lens.inference.hierarchy import NO_WEIGHT, Hierarchy
+from sbi_lens.inference.posterior import Posterior
 from sbi_lens.population.checks import Check
 from sbi_lens.population.fitter import (
     LEFT_OUT,
@@ -24,15 +26,16 @@ from sbi_lens.population.selection import comparison
 from sbi_lens.population.selection.draws import Typical
 from sbi_lens.population.selection.normaliser import per_lens
 from sbi_lens.population.slips import decimal_slips
+from sbi_lens.population.surveys.bias import many_pairs, mean_gradient, moved
 from sbi_lens.population.surveys.checks import SURVEYS, predictive_checks
-from sbi_lens.population.weighted.fit import adapt, fit_weighted, mode_of
+from sbi_lens.population.weighted.fit import WeightedFit, adapt, fit_weighted, hierarchy, mode_of
 from sbi_lens.population.weighted.lens_posteriors import lens_posteriors
 from sbi_lens.population.weighted.nodes import LensNodes
 from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
-_LENS_DRAWS, _MOST_NODES = 24, 2**18
+_LENS_DRAWS, _MOST_NODES, _COPIES = 24, 2**18, 10
 
 
 class WeightedFitter(PopulationFitter):
@@ -99,6 +102,8 @@ class WeightedFitter(PopulationFitter):
         fit = fit_weighted(
             nodes, self.prior, mode_of(nodes, self.prior, random), self.sampling, random
         )
+        if self.lensing == "half-separation" and many_pairs(nodes.lenses):
+            fit = replace(fit, posterior=self._unbiased(fit, nodes.lenses, random))
         log("Finding each lens's posterior")
         draws = self._draws(fit.posterior, _LENS_DRAWS)
         count = 128 if n_rows(nodes.lenses) * 512 > _MOST_NODES else 512
@@ -107,6 +112,21 @@ class WeightedFitter(PopulationFitter):
         if len(rows := rows_where(found["tension"] > MAX_TENSION - 1)):
             self._look_again(found, nodes[rows], rows, draws, random)
         return Found(fit.posterior, found, per_lens(fit.likelihood))
+
+    def _unbiased(self, fit: WeightedFit, lenses: Columns, random: Random) -> Posterior:
+        """As `unknown_selection.unbiased`."""
+        log("Measuring the selection's bias")
+        prior, n = self.prior, n_rows(lenses)
+        centre = prior.to_normal(fit.posterior.thinned(256)).mean(0)
+        focus = prior.from_normal(torch.stack([centre, centre + 0.02]))
+
+        def likelihood_of(mocks: Columns) -> Hierarchy:
+            adapt(nodes := LensNodes.of(self.population, mocks, self.lensing), focus, random, 64)
+            return hierarchy(nodes, 128, focus, random)
+
+        parts = fit.likelihood.shared, self.population, lenses, prior, centre.numpy()
+        gradient = mean_gradient(likelihood_of, *parts, _COPIES * n, random)
+        return moved(fit.posterior, prior, _COPIES, n * gradient)
 
     def _look_again(
         self, found: Columns, nodes: LensNodes, rows: Tensor, draws: Columns, random: Random
