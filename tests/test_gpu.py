@@ -108,6 +108,20 @@ def test_a_population_of_einstein_radii(quick, survey, tmp_path):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["exact", "neural"])
+@pytest.mark.parametrize("mass", ["gnfw", "contracted"])
+def test_a_population_with_a_selection(mass, method, tmp_path):
+    survey = {"gamma_err": 0.1, "z_lens_err": 0.01}
+    parts = {"model": {"mass": mass}, "survey": survey, "sampling": {"effective_draws": 200}}
+    config = sbi_lens.load_config("selection-calibration", **parts)
+    store = sbi_lens.simulate(config, 40, out=tmp_path / "mocks", device="cuda").path
+    options = {"config": config, "method": method, "model": "base"}
+    assert_alike(
+        *(sbi_lens.fit_population(store, out=tmp_path / d, device=d, **options) for d in DEVICES)
+    )
+
+
 @pytest.mark.parametrize("method", ["refined", "neural"])
 @pytest.mark.parametrize("config", [pytest.param("mass-sheet", marks=pytest.mark.slow), "galaxies"])
 def test_lens_fits(config, method, tmp_path):

@@ -16,7 +16,7 @@ from sbi_lens.population.mass_models import MASS_MODELS, MassModel
 from sbi_lens.population.mocks import MIN_Z_GAP
 from sbi_lens.population.model import LIGHT, Model, Slopes
 from sbi_lens.population.observables import source_limit
-from sbi_lens.population.priors import DISPERSIONS, FINDING, FITTING, SOURCES
+from sbi_lens.population.priors import DISPERSIONS, FINDING, FITTING, MODELLING, SOURCES
 from sbi_lens.population.selection.parent import Parent
 from sbi_lens.population.selection.settings import SelectionSettings
 from sbi_lens.runtime.columns import Columns
@@ -47,7 +47,7 @@ class Population:
         return stated or self.model.min_magnification or 1.0
 
     def parameters(self, lenses_have: Collection[str]) -> tuple[str, ...]:
-        """Those that lenses call for which have `sigma_v`, `unsure_sources` or `failures`."""
+        """`lenses_have` is from `what_lenses_have`."""
         related = self.model.dispersions == "relation" and "sigma_v" in lenses_have
         return (
             *self.mass.parameters,
@@ -56,6 +56,7 @@ class Population:
             *SOURCES * bool(self.selection or "unsure_sources" in lenses_have),
             *["source_radius"] * bool(self.selection),
             *FINDING * (self.finding != "all"),
+            *MODELLING * ("image_fits" in lenses_have),
             *FITTING * ("failures" in lenses_have),
         )
 

@@ -91,6 +91,15 @@ def mass_shift(model: Model, z_before: Tensor, z_after: Tensor) -> Tensor:
     return 2 * torch.log10(after / before)
 
 
+def as_they_are(hyper: Columns, lenses: Columns) -> Columns:
+    """Without the offset that image fits share, and with their errors rescaled."""
+    if "error_scale" not in hyper:
+        return lenses
+    offset, scale = (hyper[name].to(lenses["gamma"]) for name in ("gamma_offset", "error_scale"))
+    errors = {name: lenses[name] * scale for name in ("gamma_err", "radius_err")}
+    return lenses | errors | {"gamma": lenses["gamma"] - offset}
+
+
 def unsure_sources(lenses: Columns) -> Tensor:
     return lenses["z_source"].isnan() | (lenses["z_source_err"] > 0)
 
@@ -104,6 +113,7 @@ def what_lenses_have(lenses: Columns) -> set[str]:
         "z_lens_err": lenses["z_lens_err"] > 0,
         "unsure_sources": unsure_sources(lenses),
         "sersic_index": lenses["sersic_index"] != _DE_VAUCOULEURS,
+        "image_fits": lenses["gamma_link"] != 0,
         "failures": lenses["radius"].isnan(),
     }
     return {name for name, rows in found.items() if rows.any()}

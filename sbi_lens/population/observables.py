@@ -12,7 +12,7 @@ from sbi_lens.physics.jeans import Aperture
 from sbi_lens.physics.tables import Axis, Table
 from sbi_lens.population.selection.settings import Fibre
 
-_SIDES = (1.25, 0.75)  # where arcs usually lie, in Einstein radii
+_SIDES = (1.3, 0.7)  # where arcs usually lie, in Einstein radii
 _STEPS = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0)  # of the inner image, from the ring to its limit
 
 
@@ -23,7 +23,7 @@ def power_law_slope(lens: CircularLens, ring: Tensor) -> Tensor:
     For a power law, 1 / mu_r = 1 - (2 - gamma) (theta / theta_E)^(1 - gamma).
     """
     outer, inner = lens.at(ring * ring.new_tensor(_SIDES)[:, None])[1]
-    log_ratio = (inner / outer).clamp(0.5, 1.8).log()
+    log_ratio = (inner / outer).clamp(0.45, 2.1).log()
     slope = torch.zeros_like(log_ratio)
     for coefficient in _slope_of_ratio():
         slope = slope * log_ratio + coefficient

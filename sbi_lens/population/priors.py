@@ -4,15 +4,23 @@ from typing import Self
 
 from pydantic import model_validator
 
-from sbi_lens.inference.priors import Normal, Variable, bounds, uniform
+from sbi_lens.inference.priors import LogUniform, Normal, Variable, bounds, uniform
 from sbi_lens.population.model import MIN_SCATTER, HyperPrior
 from sbi_lens.runtime.settings import off_by_default
 
 SOURCES = ("mu_z_source", "sigma_z_source")
 FINDING = ("theta_0", "log_a")
+MODELLING = ("gamma_offset", "error_scale")
 FITTING = ("mu_ok", "beta_ok", "xi_ok")
 DISPERSIONS = ("mu_sigma_v", "beta_sigma_v", "xi_sigma_v", "nu_sigma_v", "sigma_sigma_v")
-_SCATTERS = ("sigma_m5", "sigma_slope", "sigma_m200", "sigma_z_source", "sigma_sigma_v")
+_SCATTERS: tuple[str, ...] = (
+    "sigma_m5",
+    "sigma_slope",
+    "sigma_m200",
+    "sigma_z_source",
+    "sigma_sigma_v",
+)
+_SCATTERS += ("error_scale",)
 
 
 class CataloguePrior(HyperPrior):
@@ -45,6 +53,8 @@ class CataloguePrior(HyperPrior):
     theta_0: Variable = off_by_default(uniform(0.0, 3.0))
     log_a: Variable = off_by_default(uniform(-1.0, 2.0))
 
+    gamma_offset: Variable = off_by_default(Normal(normal=(0.0, 0.01)))
+    error_scale: Variable = off_by_default(LogUniform(log_uniform=(0.25, 3.0)))
     mu_ok: Variable = off_by_default(Normal(normal=(1.5, 2.0)))
     beta_ok: Variable = off_by_default(Normal(normal=(0.0, 2.0)))
     xi_ok: Variable = off_by_default(Normal(normal=(0.0, 2.0)))

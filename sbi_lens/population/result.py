@@ -43,6 +43,8 @@ MEANINGS = {
     "source_radius": "What a source's size adds to the cross-section's radius (arcsec)",
     "theta_0": "Einstein radius at which half of the lenses are found (arcsec)",
     "log_a": "Log of that turn's steepness (per arcsec)",
+    "gamma_offset": "Mean slope of the image fits, less the true one",
+    "error_scale": "True errors of the image fits, over those stated",
     "mu_ok": "Log odds that an image fit is ok, for radii of 1 arcsec",
     "beta_ok": "Their trend with ln Einstein radius",
     "xi_ok": "Their trend with ln half-light radius",

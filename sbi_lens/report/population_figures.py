@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from sbi_lens.population.model import LIGHT
-from sbi_lens.population.priors import DISPERSIONS, FITTING
+from sbi_lens.population.priors import DISPERSIONS, FITTING, MODELLING
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.report.corner_plot import corner_figure
 from sbi_lens.report.style import COLOURS
@@ -29,7 +29,15 @@ _LABELS = {
     "slope": "total density slope",
     "log_m200": r"$\log M_{200}/M_\odot$",
 }
-_NUISANCES = (*LIGHT, *DISPERSIONS, *FITTING, "sigma_z_source", "log_a", "source_radius")
+_NUISANCES = (
+    *LIGHT,
+    *DISPERSIONS,
+    *FITTING,
+    *MODELLING,
+    "sigma_z_source",
+    "log_a",
+    "source_radius",
+)
 
 
 def population_corner(

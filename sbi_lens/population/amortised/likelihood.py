@@ -21,6 +21,7 @@ from sbi_lens.population.amortised.features import (
     source_given_data,
 )
 from sbi_lens.population.galaxies import Population, share_behind
+from sbi_lens.population.measurements import as_they_are
 from sbi_lens.population.neural_fit import describe_mixture
 from sbi_lens.population.observables import cross_section
 from sbi_lens.population.selection.finding import finding_logit, isothermal_radius
@@ -132,7 +133,6 @@ def _flat(hyper: Columns, nodes: Columns) -> tuple[Columns, Columns]:
     """A row for each pair of a row of hyper-parameters and a lens."""
     shape = n_rows(hyper), n_rows(nodes)
     lenses = {k: v[:, 0] for k, v in nodes.items() if k != "weight"}
-    return (
-        {name: values[..., 0].expand(shape).flatten() for name, values in hyper.items()},
-        {k: v.expand(shape[0], *v.shape).flatten(0, 1) for k, v in lenses.items()},
-    )
+    each = {name: values[..., 0].expand(shape).flatten() for name, values in hyper.items()}
+    lenses = {k: v.expand(shape[0], *v.shape).flatten(0, 1) for k, v in lenses.items()}
+    return each, as_they_are(each, lenses)

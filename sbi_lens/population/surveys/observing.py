@@ -9,7 +9,13 @@ from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.sersic_dispersion import aperture_dispersion
 from sbi_lens.population.galaxies import PULLS, Population, source_behind
 from sbi_lens.population.lenses import image_shape
-from sbi_lens.population.measurements import light_at, mass_shift, unsure_sources, with_rules
+from sbi_lens.population.measurements import (
+    as_they_are,
+    light_at,
+    mass_shift,
+    unsure_sources,
+    with_rules,
+)
 from sbi_lens.population.mocks import MIN_Z_LENS, draw_light, draw_sources, exp10
 from sbi_lens.population.observables import power_law_slope
 from sbi_lens.population.selection.draws import SCORES, Tilt, dispersions
@@ -76,9 +82,10 @@ def observed(
 
     A galaxy that is no lens gets no `radius`.
     """
-    model, n = population.model, n_rows(like)
+    model, n, stated = population.model, n_rows(like), like
+    like = as_they_are(hyper, like)
     kpc, sigma_crit = model.cosmology.lensing_scales(galaxies["z_lens"], galaxies["z_source"])
-    lenses = with_rules(like | {"r_eff": exp10(galaxies["log_reff"]) / kpc}, model)
+    lenses = with_rules(stated | {"r_eff": exp10(galaxies["log_reff"]) / kpc}, model)
     true = galaxies | {"kpc": kpc, "sigma_crit": sigma_crit}
     true |= {name: lenses[name] for name in ("sersic_index", "rule") if name in lenses}
     paired = like["outer"].isfinite()
@@ -95,7 +102,7 @@ def observed(
     lenses["z_source"] = noisy("z_source", true["z_source"]).clamp(min=MIN_Z_LENS)
     lenses["radius"] = (true["theta_e"] + like["radius_err"] * random.normal(n)).abs()
     missed = like["gamma_link"] * (lenses["radius"] - true["theta_e"])
-    lenses["gamma"] = noisy("gamma", true["gamma"]) + missed
+    lenses["gamma"] = noisy("gamma", true["gamma"]) + missed + (stated["gamma"] - like["gamma"])
     if paired.any():
         lenses |= {name: true[name].where(paired, torch.nan) for name in ("outer", "inner")}
         images, used = image_shape(true["outer"], true["inner"]), like["asymmetry"] > 0

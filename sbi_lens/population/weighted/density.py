@@ -41,8 +41,28 @@ def terms_and_chi2(
         terms.append(
             cross_section(nodes["source_limit"].clamp(min=1e-4), hyper["source_radius"]).log()
         )
+    chi2 = [mass.chi2, nodes["chi2"], light["light_chi2"]]
+    if "gamma_pull" in nodes:
+        own, log_scale = _lens_model(hyper, nodes)
+        terms, chi2 = [*terms, -0.5 * own, log_scale], [*chi2, own]
     terms.sort(key=Tensor.numel)
-    return mass.added_to(sum(terms[1:], terms[0])), [mass.chi2, nodes["chi2"], light["light_chi2"]]
+    return mass.added_to(sum(terms[1:], terms[0])), chi2
+
+
+def _lens_model(hyper: Columns, nodes: Columns) -> tuple[Tensor, Tensor]:
+    """The chi2 of a lens model's slope, and ln of that Gaussian's height.
+
+    Image fits may share an offset in the slope, and a factor on its error and on the Einstein
+    radius's. The node's weight has the latter as it was stated, which this undoes.
+    """
+    pull, precision = nodes["gamma_pull"], nodes["gamma_precision"]
+    height = (precision / math.sqrt(2 * math.pi)).where(precision > 0, 1.0).log()
+    if "error_scale" not in hyper:
+        return pull.square(), height
+    scale, radius = hyper["error_scale"], nodes["radius_chi2"]
+    pull = (pull - hyper["gamma_offset"] * precision) / scale
+    chi2 = pull.square().addcmul(radius, scale**-2 - 1)
+    return chi2, height - 2 * (precision > 0) * scale.log()
 
 
 def selection_terms(population: Population, hyper: Columns, nodes: Columns) -> list[Tensor]:

@@ -26,7 +26,7 @@ def lens_posteriors(nodes: LensNodes, draws: Columns, count: int, random: Random
         terms, chi2 = terms_and_chi2(population, hyper, part)
         shares, values = terms.softmax(-1), at_shape(part, hyper.get(population.mass.shape or ""))
         misfit = sum(chi2, 0 * terms).where(terms > NO_WEIGHT / 2, torch.inf)
-        found = {"tension": misfit.amin(-1).median(0)[0].sqrt()}
+        found = {"tension": misfit.amin(-1).median(0)[0].clamp(min=0).sqrt()}
         for name in (*population.mass.quantities, *unsure):
             found |= _described(name, values[name], shares, lenses.get(f"true_{name}"))
         parts.append(found)

@@ -29,7 +29,7 @@ from sbi_lens.runtime.random import Random
 
 _FARTHEST_SOURCE = 20.0
 _DIMMEST = 15.0  # how far ln of a node's weight may fall, over the values of the profile's shape
-_SHAPED = ("log_weight", "log_mstar_true", "log_mdm5", "source_limit")
+_SHAPED = ("log_weight", "log_mstar_true", "log_mdm5", "source_limit", "gamma_pull")
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,11 @@ class LensNodes:
         nodes = _polynomials(solved, shapes, z_source > z_lens)
         nodes |= light | {"z_lens": z_lens, "z_source": z_source, "r_eff": lenses["r_eff"]}
         nodes |= {"failed": lenses["radius"].isnan(), "finding_radius": nodes["theta_e"]}
+        if "gamma" in wanted:
+            has = lenses["gamma"].isfinite()
+            nodes["gamma_precision"] = (1 / lenses["gamma_err"]).where(has, 0.0)
+            chi2 = ((lenses["radius"] - radius) / lenses["radius_err"]).square()
+            nodes["radius_chi2"] = chi2.where(has & active[..., 2], 0.0)
         if population.finding == "dispersion":
             ratio = 1 / cosmology.source_distance_ratio(z_lens, z_source)
             nodes["finding_radius"] = isothermal_radius(lenses["sigma_v"], ratio).nan_to_num(0.0)
@@ -119,13 +124,15 @@ class LensNodes:
         if "ratio" in wanted:
             outer, inner = lens.at(kpc * torch.stack([nodes["outer"], nodes["inner"]]))[1]
             data.add(nodes["ratio"], inner / outer, nodes["ratio_err"])
+        found = {"theta_e": ring / kpc}
         if "gamma" in wanted:
             missed = (nodes["radius"] - nodes["true_radius"]) * nodes["gamma_link"]
-            data.add(nodes["gamma"], power_law_slope(lens, ring) + missed, nodes["gamma_err"])
+            pull = (nodes["gamma"] - power_law_slope(lens, ring) - missed) / nodes["gamma_err"]
+            found["gamma_pull"] = pull.where(nodes["gamma"].isfinite(), 0.0)
         if "rule" in nodes:
             sigma_v = aperture_dispersion(solution.mass.spherical, nodes["rule"], kpc)
             data.add(nodes["sigma_v"], sigma_v, nodes["sigma_v_err"])
-        found = {"log_weight": data.log_weight, "chi2": data.chi2, "theta_e": ring / kpc}
+        found |= {"log_weight": data.log_weight, "chi2": data.chi2}
         return (
             solution.structure | found | ({"source_limit": limit} if population.selection else {})
         )
