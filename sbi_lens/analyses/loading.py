@@ -44,6 +44,10 @@ def load_as[SomeConfig: (Config, ImageConfig, CustomConfig)](
     return _seeded(kind, source, values, seed)
 
 
+def is_custom(source: ConfigLike) -> bool:
+    return _stated_kind(source, _read(source)) is CustomConfig
+
+
 def _seeded[SomeConfig: (Config, ImageConfig, CustomConfig)](
     kind: type[SomeConfig], source: ConfigLike, values: dict[str, Any], seed: int | None
 ) -> SomeConfig:
@@ -94,6 +98,10 @@ def _read(source: ConfigLike) -> dict[str, Any]:
     instrument = values.get("instrument")
     if isinstance(instrument, dict) and isinstance(instrument.get("psf"), str):
         instrument["psf"] = str(Path(source).parent / instrument["psf"])
+    realism = values.get("realism")
+    if isinstance(realism, dict) and isinstance(given := realism.get("source_images"), str | list):
+        listed = [given] if isinstance(given, str) else given
+        realism["source_images"] = [str(Path(source).absolute().parent / str(f)) for f in listed]
     parent = values.get("parent")
     if isinstance(parent, dict) and isinstance(parent.get("table"), str):
         parent["table"] = str(Path(source).absolute().parent / parent["table"])

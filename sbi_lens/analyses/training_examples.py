@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import batched
+from typing import Any
 
 import torch
 
 from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.analyses.custom.simulator import SUCCEEDED
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.fit import network
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.imaging.network import estimator as images
 from sbi_lens.inference.priors import Prior
-from sbi_lens.neural import posterior_estimator
+from sbi_lens.neural import simulator_estimator
 from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.likelihood_estimator import LikelihoodEstimator
+from sbi_lens.neural.posterior_estimator import PosteriorEstimator
 from sbi_lens.neural.training import Examples
 from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.population import features
@@ -39,8 +42,8 @@ def network_for(
     """What builds the network from examples, and what makes those."""
     if isinstance(simulator, ImageSimulator):
         return (
-            partial(network.ImageEstimator, simulator.scenes, simulator.instrument, architecture),
-            partial(network.training_examples, simulator),
+            partial(images.PolarEstimator, simulator.scenes, simulator.instrument, architecture),
+            partial(images.training_examples, simulator),
         )
     if isinstance(simulator, PopulationSimulator):
         return (
@@ -53,16 +56,24 @@ def network_for(
             partial(training_examples, simulator),
         )
     assert isinstance(settings, CustomConfig)
+    training, prior = settings.training, Prior(settings.prior)
     columns = store.attributes["columns"] if store else settings.simulator("training").example
     outputs = [name for name in columns if not name.startswith("true_") and name != SUCCEEDED]
-    observed, prior = list(settings.training.observed or outputs), Prior(settings.prior)
-    if unknown := [name for name in observed if name not in outputs]:
-        raise InputError(
-            f"training.observed names {unknown[0]}, but the simulator gives {', '.join(outputs)}."
-        )
+    wanted = {"observed": training.observed or (), "given": training.given}
+    for key, names in wanted.items():
+        if unknown := [name for name in names if name not in outputs]:
+            raise InputError(
+                f"training.{key} names {unknown[0]}, but the simulator gives {', '.join(outputs)}."
+            )
+    observed = list(dict.fromkeys([*(training.observed or outputs), *training.given]))
+    if set(observed) <= set(training.given):
+        raise InputError("training.given names every output, which leaves no likelihood to learn.")
+    kind: Any = PosteriorEstimator
+    if training.target == "likelihood":
+        kind = partial(LikelihoodEstimator, given=training.given)
     return (
-        partial(posterior_estimator.PosteriorEstimator, prior, architecture),
-        partial(posterior_estimator.training_examples, prior, observed),
+        partial(kind, prior, architecture, training.density),
+        partial(simulator_estimator.training_examples, prior, observed),
     )
 
 

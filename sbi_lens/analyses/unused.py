@@ -10,7 +10,7 @@ from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.settings import Settings
 
 NETWORK = tuple(f"training.{key}" for key in (*Architecture.model_fields, *Schedule.model_fields))
-NETWORK += ("training.observed",)
+NETWORK += tuple(f"training.{key}" for key in ("observed", "density", "target", "given"))
 _FIT = ("model", "prior", "sampling")
 _SELECTION = ("parent", "selection")
 _OF_MOCKS = ("training", "code")
@@ -21,12 +21,12 @@ READS: dict[str, dict[str, tuple[str, ...]]] = {
     "fit h0": {"images": (*(f"model.{key}" for key in JointPrior.model_fields), "prior.gamma")},
     "simulate --purpose survey": {
         "catalogues": ("model", "survey", "forecast", *_SELECTION),
-        "images": ("prior", "instrument", "survey"),
+        "images": ("prior", "instrument", "realism", "survey"),
         "custom": ("prior", *_OF_MOCKS),
     },
     "train": {
         "catalogues": ("model", "prior", "training", "selection"),
-        "images": ("prior", "instrument", "survey", "training"),
+        "images": ("prior", "instrument", "realism", "survey", "training"),
         "custom": ("prior", *_OF_MOCKS),
     },
     "train --store": {
@@ -36,8 +36,8 @@ READS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "calibrate": {
         "catalogues": (*_FIT, *_SELECTION, "survey", "calibration", "fits"),
-        "images": (*_FIT, "instrument", "survey", "calibration", "fits"),
-        "custom": ("prior", "code", "calibration"),
+        "images": (*_FIT, "instrument", "realism", "survey", "calibration", "fits"),
+        "custom": ("prior", "code", "calibration", "sampling"),
     },
 }
 READS["simulate --purpose training"] = READS["train"]

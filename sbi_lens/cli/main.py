@@ -199,8 +199,12 @@ def images(
     out: ResultFolder,
     config: ConfigOption = None,
     method: Annotated[
-        Literal["refined", "neural"], Option(help="The network and then the pixels, or it alone.")
+        Literal["refined", "neural"], Option(help="A fit of the pixels, or the network alone.")
     ] = "refined",
+    refine: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="After the network, fit this lens's pixels, or all 'flagged'."),
+    ] = None,
     omega_m: OmegaM = None,
     true_h0: TrueH0 = None,
     blind: Blind = False,
@@ -220,6 +224,7 @@ def images(
         out=out,
         config=config,
         method=method,
+        refine=refine or (),
         omega_m=omega_m,
         true_h0=true_h0,
         blind=blind,

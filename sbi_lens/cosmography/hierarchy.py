@@ -8,7 +8,7 @@ A dispersion goes as the factor's root, and so is linearised where the lens's ow
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.evidence import Evidence, gaussian_kernels
 from sbi_lens.cosmography.hyper import ORBITS
 from sbi_lens.cosmography.kinematics import ANISOTROPIES
 from sbi_lens.inference.hierarchy import NO_WEIGHT, Hierarchy
@@ -26,6 +26,8 @@ from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.jeans import Anisotropy
 from sbi_lens.runtime.columns import Columns
 
+SHARED_BY = 150  # lenses, at which a network's shared error equals their statistical one
+_MANY_GAUSSIANS = 2000
 _REWEIGHTED = ("theta_e", "ellipticity", "shear")
 _PULLS, _SHARES = (torch.from_numpy(x).float() for x in np.polynomial.hermite_e.hermegauss(5))
 
@@ -35,19 +37,46 @@ def hierarchy_of(evidence: list[Evidence], anisotropy: Anisotropy) -> Hierarchy:
 
     Its nodes are the lenses' kernels, with zeros where a lens lacks a quantity.
     """
-    each, columns = [lens.kernels(anisotropy) for lens in evidence], Columns()
-    counts = torch.tensor([len(lens["log_weight"]) for lens in each])
-    for name in {name for lens in each for name in lens}:
-        given = {row: lens[name] for row, lens in enumerate(each) if name in lens}
-        kernels, *rest = np.max([values.shape for values in given.values()], 0).tolist()
+    bulk, columns = defaultdict(list), Columns()
+    for row, lens in enumerate(evidence):
+        if lens.gaussian and not lens.draws:
+            bulk[lens.gaussian.among].append(row)
+    # Every lens has room for as many kernels as any other.
+    single = sum(map(len, bulk.values())) > _MANY_GAUSSIANS
+    parts = [
+        (rows, gaussian_kernels(among, [evidence[row] for row in rows]))
+        for among, rows in bulk.items()
+    ]
+    parts += [
+        ([row], {name: values[None] for name, values in lens.kernels(anisotropy, single).items()})
+        for row, lens in enumerate(evidence)
+        if lens.draws or not lens.gaussian
+    ]
+    counts = torch.zeros(len(evidence), dtype=torch.long)
+    for rows, part in parts:
+        counts[rows] = part["log_weight"].shape[1]
+    for name in {name for _, part in parts for name in part}:
+        given = [(rows, part[name].float()) for rows, part in parts if name in part]
+        kernels, *rest = np.max([values.shape[1:] for _, values in given], 0).tolist()
         kernels = int(counts.max()) if kernels > 1 else 1
-        columns[name] = table = torch.zeros(len(each), kernels, *rest)
-        for row, values in given.items():  # spare kernels repeat the last, and have no weight
-            place = table[row][(slice(None), *map(slice, values.shape[1:]))]
-            place[: len(values)], place[len(values) :] = values, values[-1]
+        columns[name] = table = torch.zeros(len(evidence), kernels, *rest)
+        for rows, values in given:  # spare kernels repeat the last, and have no weight
+            padded = values[:, torch.arange(kernels).clamp(max=values.shape[1] - 1)]
+            table[(..., *(slice(n) for n in values.shape[2:]))][rows] = padded
     columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = NO_WEIGHT
     apertures = columns["whitening"].shape[2] if "whitening" in columns else 1
-    return Hierarchy(columns, _log_terms, cost=apertures)
+    return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(evidence))
+
+
+def _trust(evidence: list[Evidence]) -> Tensor:
+    """A network errs alike for all of its n lenses, by 1 / sqrt(N) of one lens's own error.
+
+    Weighting their likelihoods by 1 / (1 + n / N) adds just that to the error of all they measure.
+    """
+    kinds = [x.gaussian and (x.values.get("quasar"), bool(x.distance)) for x in evidence]
+    counts = Counter(kinds)
+    weights = [1 / (1 + counts[kind] / SHARED_BY) if kind else 1.0 for kind in kinds]
+    return torch.tensor(weights, dtype=torch.float64)
 
 
 def _log_terms(hyper: Columns, columns: Columns) -> Tensor:

@@ -1,7 +1,9 @@
 """What one lens alone says of H0."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,8 @@ import torch
 from scipy.stats import qmc
 
 from sbi_lens.cosmography.distances import LOG_H0, SHARES, Distance, quantiles
+from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.gaussian_lenses import GaussianDistance
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.inference.priors import Distribution
 from sbi_lens.physics.distances import Cosmology
@@ -32,6 +36,45 @@ class SingleLens:
         """The 16th, 50th and 84th percentiles."""
         density = np.exp(distance.at(self._universes) + self._log_prior).sum(0)
         return np.exp(quantiles(LOG_H0, density, SHARES))
+
+    def estimates(self, lenses: Sequence[Evidence], sheet: bool) -> list[dict[str, float] | None]:
+        """Each one's `ddt` and `h0` with their errors, or None if the prior allows it no H0."""
+        bulk = [row for row, x in enumerate(lenses) if isinstance(x.distance, GaussianDistance)]
+        found = dict(
+            zip(bulk, self._of_gaussians([lenses[row] for row in bulk], sheet), strict=True)
+        )
+        for row, distance in enumerate(lens.distance for lens in lenses):
+            if isinstance(distance, Distance):
+                found[row] = self._of_table(distance) if self.allows(distance, sheet) else None
+        return [found.get(row, {}) for row in range(len(lenses))]
+
+    def _of_table(self, distance: Distance) -> dict[str, float]:
+        own = {"h0": self.h0(distance)} if self.allows(distance) else {}
+        found = ({"ddt": distance.percentiles()} | own).items()
+        return {k: v[1] for k, v in found} | {f"{k}_err": (v[2] - v[0]) / 2 for k, v in found}
+
+    def _of_gaussians(
+        self, lenses: list[Evidence], sheet: bool
+    ) -> Iterator[dict[str, float] | None]:
+        names = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err")
+        listed: Any = [(x.distance, x.values) for x in lenses]
+        cells = [(*distance, *(values[k] for k in names)) for distance, values in listed]
+        low, high = np.array(self.prior.h0_prior.bounds) * np.exp(_SHEETS * sheet)
+        for part in torch.tensor(cells).view(-1, 6).split(4096):
+            mpc, error, near, far, kappa_ext, kappa_ext_err = part.double().T
+            ddt, error = mpc / (1 - kappa_ext), torch.hypot(error, kappa_ext_err / (1 - kappa_ext))
+            each = self._universes.time_delay_distance(near[:, None], far[:, None]) / ddt[:, None]
+            h0 = each.mean(1)
+            sigma = torch.hypot(h0 * error, each.std(1, correction=0))
+            allowed = (h0 - h0.clamp(low, high)).square() < 2 * _BEYOND_PRIOR * sigma**2
+            for kept, *values in zip(
+                *(x.tolist() for x in (allowed, ddt, ddt * error, h0, sigma)), strict=True
+            ):
+                yield (
+                    dict(zip(("ddt", "ddt_err", "h0", "h0_err"), values, strict=True))
+                    if kept
+                    else None
+                )
 
     @cached_property
     def _log_prior(self) -> np.ndarray:

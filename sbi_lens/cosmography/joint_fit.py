@@ -47,6 +47,9 @@ def fit_jointly(
     expansion = settings if distances or dispersions else JointPrior()
     variables |= {name: getattr(expansion, name) for name in EXPANSION}
     variables = ({"h0": settings.h0} if distances else {}) | variables
+    # A network's lens needs draws for all but its slope and its distance.
+    reweighted = bool(set(settings.population) - {"slope"})
+    lenses = [x.with_draws() if reweighted or x.has_dispersion else x for x in lenses]
     hierarchy = hierarchy_of(lenses, settings.anisotropy)
 
     def sampled(variables: dict[str, Variable], checked: list[Evidence] = lenses) -> Posterior:
@@ -72,7 +75,7 @@ def fit_jointly(
 def _population(
     lenses: list[Evidence], settings: JointPrior, slope: Variable
 ) -> dict[str, Variable]:
-    priors = [lens.prior for lens in lenses if lens.prior]
+    priors = list({id(lens.prior): lens.prior for lens in lenses if lens.prior}.values())
     variables = settings.of_population() if priors else {}
     for name, key in (("slope", "gamma"), ("theta_e", "theta_e")):
         if all(isinstance(getattr(prior, key), float) for prior in priors):
@@ -113,8 +116,8 @@ def _reweighting_error(
     hierarchy: Hierarchy, lenses: list[Evidence], prior: Prior, posterior: Posterior
 ) -> float:
     """From how the two halves of each lens's draws disagree, over the posterior."""
-    rows = np.flatnonzero([not lens.published for lens in lenses])  # whose kernels are no draws
-    if not len(rows):
+    rows = np.flatnonzero([bool(lens.draws) and not lens.gaussian for lens in lenses])
+    if not len(rows) or hierarchy.nodes["log_weight"].shape[1] == 1:
         return 0.0
     errors, carriers, hierarchy = [], [], hierarchy.subset(rows, np.ones(len(rows)))
     for part, terms in hierarchy.node_terms(prior.complete(posterior.thinned(_CHECKED_DRAWS))):

@@ -1,9 +1,9 @@
 """The two files that a fit of images keeps for each lens, numbered by its row from 0."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from safetensors.torch import load, save
@@ -23,28 +23,60 @@ SETTINGS, RECEIPTS, ARRAYS = "lenses/settings.json", "lenses/{}.json", "lenses/{
 _SECRETS, _SEALED = ("distance.", "draw.ddt_"), "sealed"
 
 
-@dataclass(frozen=True)
-class LensFiles:
-    result: Path
+class NumberedFiles:
+    """A receipt and some arrays for each number."""
 
-    @property
-    def folder(self) -> Path:
-        return (self.result / SETTINGS).parent
+    arrays: ClassVar[str]
 
-    def receipt(self, row: int) -> dict[str, Any]:
-        return read_json(receipt_path(self.folder, row))
+    def __init__(self, result: Path) -> None:
+        self.result, self.folder = result, (result / self.arrays).parent
 
-    def write(self, row: int, arrays: Columns) -> None:
+    def receipt(self, number: int) -> dict[str, Any]:
+        return read_json(receipt_path(self.folder, number))
+
+    def write(self, number: int, arrays: Columns) -> None:
         """In a blinded folder, distances are sealed."""
         secrets = {k: v.contiguous() for k, v in arrays.items() if k.startswith(_SECRETS)}
         if secrets and is_blinded(self.result):
             sealed = torch.frombuffer(bytearray(seal(save(secrets))), dtype=torch.uint8)
             arrays = {k: v for k, v in arrays.items() if k not in secrets} | {_SEALED: sealed}
-        write_tensors(self._path(row), "result", {}, arrays)
+        write_tensors(self._path(number), "result", {}, arrays)
+
+    def unsealed(self, number: int, secrets: bool = True) -> Columns:
+        arrays = read_tensors(self._path(number), "result")[1]
+        sealed = arrays.pop(_SEALED, None)
+        if sealed is None or not secrets:
+            return arrays
+        return arrays | load(unseal(sealed.numpy().tobytes()))
+
+    def rewrite(self, numbers: Iterable[int]) -> None:
+        """After the folder has been blinded, or that has been lifted."""
+        for number in numbers:
+            self.write(number, self.unsealed(number))
+
+    def finished(self, stop: float = math.inf) -> dict[int, dict[str, Any]]:
+        """The receipts of the numbers before `stop` that have both files whole."""
+        numbers = (number for number in finished_blocks(self.folder) if number < stop)
+        found = {number: json_or_empty(receipt_path(self.folder, number)) for number in numbers}
+        return {k: v for k, v in found.items() if v and holds_tensors(self._path(k), "result")}
+
+    def forget(self, number: int) -> None:
+        receipt_path(self.folder, number).unlink(missing_ok=True)
+        self._path(number).unlink(missing_ok=True)
+
+    def _path(self, number: int) -> Path:
+        return self.result / self.arrays.format(number)
+
+
+class LensFiles(NumberedFiles):
+    arrays = ARRAYS
+
+    def has(self, row: int) -> bool:
+        return receipt_path(self.folder, row).exists()
 
     def read(self, row: int, group: str) -> Columns:
         """A group of the lens's arrays, such as `draw`, without any that are sealed."""
-        return _group(read_tensors(self._path(row), "result")[1], group)
+        return group_of(read_tensors(self._path(row), "result")[1], group)
 
     def pictures(self, row: int) -> list[BandPicture]:
         """One for each band, from the leading one."""
@@ -52,42 +84,27 @@ class LensFiles:
             read_tensors(self._path(row), "result")[1],
             self.receipt(row).get("bands", [{}]),
         )
-        groups = [_group(arrays, picture_group(number)) for number in range(len(bands))]
+        groups = [group_of(arrays, picture_group(number)) for number in range(len(bands))]
         return [
             BandPicture({name: values.numpy() for name, values in group.items()}, band, bands[0])
             for group, band in zip(groups, bands, strict=True)
             if group
         ]
 
-    def rewrite(self, rows: Iterable[int]) -> None:
-        """After the folder has been blinded, or that has been lifted."""
-        for row in rows:
-            self.write(row, self._unsealed(row))
-
     def evidence(self, row: int, receipt: dict[str, Any], prior: ScenePrior) -> Evidence:
         """Its values are the lens's row of lenses.csv, but for the distance."""
         values = {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
         if values["status"] != OK:
             return Evidence(values, None)
-        arrays, distance = self._unsealed(row), None
-        if table := _group(arrays, "distance"):
+        arrays, distance = self.unsealed(row), None
+        if table := group_of(arrays, "distance"):
             log_likelihood = table["log_likelihood"].double().numpy()
             distance = Distance(values["z_lens"], values["z_source"], log_likelihood)
-        draws = {name: v for name, v in _group(arrays, "draw").items() if name in Evidence.USES}
+        draws = {name: v for name, v in group_of(arrays, "draw").items() if name in Evidence.USES}
         if "prior" in receipt:
             prior = ScenePrior(**dict(prior) | receipt["prior"])
         draws = {name: column.clone() for name, column in draws.items()}
         return Evidence(values, distance, draws, prior, apertures=receipt.get("apertures"))
-
-    def finished(self, stop: int) -> dict[int, dict[str, Any]]:
-        """The receipts of the rows before `stop` that have both files whole."""
-        rows = (row for row in finished_blocks(self.folder) if row < stop)
-        found = {row: json_or_empty(receipt_path(self.folder, row)) for row in rows}
-        return {k: v for k, v in found.items() if v and holds_tensors(self._path(k), "result")}
-
-    def forget(self, row: int) -> None:
-        receipt_path(self.folder, row).unlink(missing_ok=True)
-        self._path(row).unlink(missing_ok=True)
 
     def move(self, row: int, to: int, name: str) -> None:
         """To a row that is free. A kill costs this one lens at most."""
@@ -96,18 +113,11 @@ class LensFiles:
         self._path(row).replace(self._path(to))
         write_json(receipt_path(self.folder, to), receipt)
 
-    def _unsealed(self, row: int) -> Columns:
-        arrays = read_tensors(self._path(row), "result")[1]
-        sealed = arrays.pop(_SEALED, None)
-        return arrays if sealed is None else arrays | load(unseal(sealed.numpy().tobytes()))
-
-    def _path(self, row: int) -> Path:
-        return self.result / ARRAYS.format(row)
-
 
 def picture_group(band: int) -> str:
     return f"picture{band or ''}"
 
 
-def _group(arrays: Columns, group: str) -> Columns:
-    return {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{group}.")}
+def group_of(arrays: Columns, group: str) -> Columns:
+    prefix = f"{group}."
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}

@@ -1,6 +1,7 @@
 """A finished fit of images or of distances, as users and reports see it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ import pandas as pd
 
 from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.network_files import NetworkFiles, evidence_in
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.picture import BandPicture
+from sbi_lens.imaging.model.scene import with_images
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.posterior import interval
-from sbi_lens.inference.results import FitResult
+from sbi_lens.inference.results import OK, FitResult
+from sbi_lens.runtime.blocks import finished_blocks
 
 _POWER_LAW = (
     "Every lens is assumed to be a power law: with no velocity dispersions, a mass sheet of its "
@@ -30,16 +34,27 @@ class LensResult(FitResult):
     def draws(self, lens: str | int) -> dict[str, np.ndarray]:
         """Equally weighted posterior draws of one lens, by its name or its row from 0."""
         row = self.row_of(lens)
-        if not (drawn := LensFiles(self.path).read(row, "draw")):
+        if self._files.has(row):
+            drawn = self._files.read(row, "draw")
+        elif self.lenses["status"][row] == OK:
+            among, place = (found := self._network.find(row))[0].gaussians[found[1]]
+            drawn = with_images(among.draws(place))
+        else:
+            drawn = {}
+        if not drawn:
             raise InputError(f"Lens {lens} has no draws: {self.lenses['status'][row]}")
         return {name: values.numpy() for name, values in drawn.items()}
 
     def lenstronomy(self, lens: str | int) -> dict[str, Any]:
         """The best model of one lens, as lenstronomy's keyword arguments."""
-        files, row = LensFiles(self.path), self.row_of(lens)
-        if "lenstronomy" not in (receipt := files.receipt(row)):
-            raise InputError(f"Lens {lens} has no model: {receipt['status']}")
-        model = receipt["lenstronomy"]
+        files, row = self._files, self.row_of(lens)
+        model = (
+            files.receipt(row).get("lenstronomy") if files.has(row) else self._network.model(row)
+        )
+        if not model:
+            raise InputError(f"Lens {lens} has no model: {self.lenses['status'][row]}")
+        if not files.has(row):
+            return model
         for part, keywords in (("lens", "kwargs_lens_light"), ("source", "kwargs_source")):
             gaussians = pd.DataFrame({k: v.tolist() for k, v in files.read(row, part).items()})
             model["kwargs_params"][keywords] += gaussians.to_dict("records")
@@ -52,11 +67,28 @@ class LensResult(FitResult):
         """What each lens of a fit of images says to a joint fit."""
         if not self.from_images:
             raise InputError(f"{self.path} was not written by sbi-lens fit images.")
-        files, prior = LensFiles(self.path), ScenePrior(**self.summary["settings"]["prior"])
-        return [files.evidence(row, files.receipt(row), prior) for row in range(len(self.lenses))]
+        prior = ScenePrior(**self.summary["settings"]["prior"])
+        return evidence_in(self.path, len(self.lenses), prior)
 
     def pictures(self, lens: str | int) -> list[BandPicture]:
-        return LensFiles(self.path).pictures(self.row_of(lens))
+        """Of lenses that only a network has seen, just those in the report have any."""
+        if self._files.has(row := self.row_of(lens)):
+            return self._files.pictures(row)
+        block, place = self._network.find(row)
+        return block.pictures(place)
+
+    @property
+    def pictured(self) -> list[int]:
+        """The rows that may have pictures."""
+        return sorted({*finished_blocks(self._files.folder), *self._network.pictured()})
+
+    @cached_property
+    def _files(self) -> LensFiles:
+        return LensFiles(self.path)
+
+    @cached_property
+    def _network(self) -> NetworkFiles:
+        return NetworkFiles(self.path)
 
     @property
     def answers(self) -> list[str]:

@@ -62,8 +62,9 @@ class Hierarchy:
 
     def subset(self, rows: np.ndarray, weights: np.ndarray) -> "Hierarchy":
         device = device_of(self.nodes)
-        nodes = take(self.nodes, torch.tensor(rows, device=device))
-        return replace(self, nodes=nodes, weights=torch.tensor(weights, device=device).double())
+        chosen, factors = (torch.tensor(x, device=device) for x in (rows, weights))
+        own = 1.0 if self.weights is None else self.weights[chosen]
+        return replace(self, nodes=take(self.nodes, chosen), weights=own * factors.double())
 
     def _placed(self, hyper: Columns) -> Columns:
         return {k: v.to(device_of(self.nodes), torch.float32) for k, v in hyper.items()}

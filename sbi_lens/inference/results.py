@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.posterior import Posterior, interval
 from sbi_lens.runtime.output import REPORT
 
 OK = "ok"  # the status of an item that nothing is wrong with
@@ -42,3 +42,18 @@ class FitResult(Reported):
 
     def _closing_lines(self) -> list[str]:
         return [*(f"Warning: {text}" for text in self.warnings), f"Report: {self.path / REPORT}"]
+
+
+@dataclass(frozen=True, repr=False)
+class ObjectsResult(FitResult):
+    """A population fit with a user's own simulator."""
+
+    @property
+    def headline(self) -> str:
+        return (
+            f"{self.summary['n_lenses_fitted']:,} of {self.summary['n_lenses']:,} objects fitted."
+        )
+
+    def __str__(self) -> str:
+        values = [f"{name} = {interval(found)}" for name, found in self.parameters.items()]
+        return "\n".join([self.headline, *values, *self._closing_lines()])

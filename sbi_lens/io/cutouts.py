@@ -31,6 +31,7 @@ from sbi_lens.io.fits_files import (
 from sbi_lens.io.frames import Frame
 from sbi_lens.io.image_catalogue import SOURCES
 from sbi_lens.io.masks import kept_by
+from sbi_lens.io.mock_images import image_simulator
 from sbi_lens.io.perturbers import placed
 from sbi_lens.runtime.columns import Columns, take, to_device
 from sbi_lens.runtime.store import Store
@@ -44,7 +45,7 @@ _WELL_SAMPLED = 1.3  # pixels in a PSF's sigma, above which finer samples add no
 
 def open_lens(lens: Row, device: torch.device) -> Observation:
     if lens["store"]:
-        simulator, mock = _mock(lens["store"], lens["stamp"], lens["row"])
+        simulator, mock = stored_mocks(lens, 1)
         return Observation((mock_cutout(simulator, to_device(mock, device)),))
     bands = [open_band(row, device) for row in lens["bands"]]
     if len({band.origin.middle is None for band in bands}) > 1:
@@ -173,21 +174,22 @@ def _required(row: Row, role: Role, band: str) -> Plane:
 _last_block: dict[tuple[str, int], tuple[ImageSimulator, slice, Columns]] = {}
 
 
-def _mock(path: str, stamp: int, row: int) -> tuple[ImageSimulator, Columns]:
-    """Rows come nearly in order, so a worker keeps the last block that it read."""
+def stored_mocks(lens: Row, n: int) -> tuple[ImageSimulator, Columns]:
+    """From this lens on. Rows come nearly in order, so a worker keeps its last block."""
+    path, stamp, row = lens["store"], lens["stamp"], lens["row"]
     held = _last_block.get((path, stamp))
     if not held or not held[1].start <= row < held[1].stop:
         store = Store.open(path)
         block = row // store.attributes["block_rows"]
         held = (
-            ImageSimulator(**store.attributes["simulator"]),
+            image_simulator(store.attributes["simulator"], renders=False),
             store.rows(block),
             store.block(block),
         )
         _last_block.clear()
         _last_block[path, stamp] = held
     simulator, rows, mocks = held
-    return simulator, take(mocks, slice(row - rows.start, row - rows.start + 1))
+    return simulator, take(mocks, slice(row - rows.start, row - rows.start + n))
 
 
 def _stated(row: Row, frame: Frame, name: str, in_header: float | None) -> float:

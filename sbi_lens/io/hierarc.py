@@ -23,6 +23,7 @@ def to_hierarc(lens: Evidence, anisotropy: Anisotropy) -> dict[str, Any] | None:
     """Distance, convergence and dispersions are given apart, as hierArc takes them."""
     if not (lens.distance or lens.kinematics):
         return None
+    lens = lens.with_draws()
     parts = lens.published or _as_published(lens)
     if parts.lens_distance:
         raise InputError(

@@ -93,6 +93,8 @@ class ImageCatalogue:
     folder: Path = Path()  # that file names are relative to
     store: str | None = None
     stamp: int = 0  # of what decides the store's rows
+    realistic: bool = False
+    block_rows: int = 0  # of the store
     true_h0: float | None = None
     lens_of: np.ndarray | None = None  # for each row, its lens's number; None: its own
     carried: pd.DataFrame | None = None  # the table's other columns, with a row for each lens
@@ -212,21 +214,29 @@ def _find_references(values: dict[str, np.ndarray]) -> Iterator[Problem]:
 
 
 def _read_store(path: TableLike) -> ImageCatalogue:
-    from sbi_lens.imaging.mocks.cutouts import mock_values
+    from sbi_lens.imaging.mocks.cutouts import MEASURED, mock_values
     from sbi_lens.imaging.mocks.simulator import Universe
     from sbi_lens.runtime.store import Store
 
     store = Store.open(path).expect("images")
     check_rows(store.n_rows, MAX_LENSES, path)
     universe = store.attributes["simulator"]["universe"]
-    parts = [pd.DataFrame(mock_values(Universe(**universe), block)) for block in store.blocks()]
-    table = pd.concat(parts, ignore_index=True)
+    table = pd.DataFrame(mock_values(Universe(**universe), store.columns(MEASURED)))
     table.insert(0, "name", [str(row + 1) for row in table.index])
     stamp = zlib.crc32(
         repr([store.attributes.get(k) for k in ("simulator", "seed", "device")]).encode()
     )
     place = str(store.path.absolute())
-    return ImageCatalogue(str(path), table, [], store=place, stamp=stamp, true_h0=universe["h0"])
+    return ImageCatalogue(
+        str(path),
+        table,
+        [],
+        store=place,
+        stamp=stamp,
+        realistic="realism" in store.attributes["simulator"],
+        block_rows=store.attributes["block_rows"],
+        true_h0=universe["h0"],
+    )
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:

@@ -1,26 +1,25 @@
 """The folder of a fit of images, as a population's catalogue."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from sbi_lens.cosmography.evidence import without_prior
-from sbi_lens.cosmography.lens_files import LensFiles
+from sbi_lens.cosmography.evidence import Evidence, without_prior
+from sbi_lens.cosmography.gaussian_lenses import GaussianLenses
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.priors import Distribution, Variable
-from sbi_lens.inference.results import OK
 from sbi_lens.io import dispersions
 from sbi_lens.io.catalogue import REQUIRED, SCHEMA, Catalogue, checked
 from sbi_lens.io.column_names import column_key
 from sbi_lens.io.results import load_result, whole
 from sbi_lens.io.tables import RawTable
 from sbi_lens.population.model import Model
-from sbi_lens.runtime.columns import Columns
 
 _KEPT = ("name", "z_lens", "z_source", *dispersions.LIMITS)
 _MEASURED = ("theta_e", "theta_e_err", "gamma", "gamma_err", "gamma_link")
@@ -31,19 +30,10 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
     result, renames = load_result(folder), SCHEMA.renames(columns)
     if not isinstance(result, LensResult) or result.summary["analysis"] != "images":
         raise InputError(f"{folder} holds the result of another command than fit images.")
-    lenses, files, warnings = result.lenses, LensFiles(folder), []
+    lenses, warnings = result.lenses, []
     with whole(folder, "result"):
-        receipts = [files.receipt(row) for row in range(len(lenses))]
-        usual = result.summary["settings"]["prior"]
-        found = [
-            _measured(
-                files.read(row, "draw"), ScenePrior(gamma=r.get("prior", usual)["gamma"]).gamma
-            )
-            if r["status"] == OK
-            else {}
-            for row, r in enumerate(receipts)
-        ]
-    measured = pd.DataFrame(found, columns=_MEASURED, dtype=float)
+        evidence = result.evidence()
+    measured = _measured(evidence)
     cells = lenses[[*(k for k in _KEPT if k in lenses), *result.summary.get("carried", ())]]
     cells = cells.rename(
         columns=lambda k: k.removeprefix("input_") if column_key(k) == "input_r_eff" else k
@@ -53,7 +43,7 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
         warnings.append(
             "The catalogue of cutouts had no r_eff, so that of the image fits was used."
         )
-    if several := [r["name"] for r in receipts if r.get("apertures")]:
+    if several := [lens.values["name"] for lens in evidence if lens.apertures]:
         warnings.append(f"Dispersions in several apertures were not used: {some_of(several)}.")
     raw = RawTable(str(folder), pd.concat([cells, measured[["theta_e"]]], axis=1))
     try:
@@ -69,32 +59,47 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
         row: f"it has no {', '.join(lacking.columns[lacking.iloc[row]])}"
         for row in np.flatnonzero(lacking.any(axis=1)).tolist()
     }
-    failed = {row: r["status"] for row, r in enumerate(receipts) if r["status"] != OK}
+    failed = {row: x.values["status"] for row, x in enumerate(evidence) if not x.prior}
     if len(failed | left_out) == len(table):
         raise InputError(f"{folder} has no lens that is ok and has {', '.join(REQUIRED)}.")
     return Catalogue(str(folder), table, read.warnings + warnings, left_out, failed)
 
 
-def _measured(draws: Columns, prior: Variable) -> dict[str, float]:
-    """The Gaussian likelihood of the Einstein radius and the slope: their draws over their prior.
+def _measured(evidence: list[Evidence]) -> pd.DataFrame:
+    bulk, parts = (
+        defaultdict[GaussianLenses, dict](dict),
+        [pd.DataFrame(columns=_MEASURED, dtype=float)],
+    )
+    for row, lens in enumerate(evidence):
+        if lens.gaussian:
+            bulk[lens.gaussian.among][row] = lens.gaussian.row
+        elif lens.draws and lens.prior:
+            both = torch.stack([lens.draws["theta_e"], lens.draws["gamma"]]).double()
+            found = _likelihood(both.mean(1)[None], both.cov()[None], lens.prior.gamma)
+            parts.append(pd.DataFrame(found, [row]))
+    for among, rows in bulk.items():
+        means, covariances = (values[list(rows.values())] for values in among.ring_and_slope())
+        parts.append(pd.DataFrame(_likelihood(means, covariances, among.prior.gamma), list(rows)))
+    return pd.concat(parts).reindex(range(len(evidence)))
+
+
+def _likelihood(means: Tensor, covariances: Tensor, prior: Variable) -> dict[str, np.ndarray]:
+    """The Gaussian one of the Einstein radius and the slope: their posterior over their prior.
 
     `gamma_err` is at a given Einstein radius, and `gamma_link` is the slope's trend with that.
     """
-    both = torch.stack([draws["theta_e"], draws["gamma"]]).double()
-    (ring, slope), ((ring_variance, shared), (_, variance)) = (
-        both.mean(1).tolist(),
-        both.cov().tolist(),
-    )
+    (ring, slope), ((ring_variance, shared), (_, variance)) = means.T, covariances.permute(1, 2, 0)
     if not isinstance(prior, Distribution):
-        return {"theta_e": ring, "theta_e_err": ring_variance**0.5}
-    shift, freed, _ = without_prior(prior, torch.tensor([slope], dtype=torch.float64), variance)
+        return {"theta_e": ring.numpy(), "theta_e_err": ring_variance.sqrt().numpy()}
+    shift, freed, _ = without_prior(prior, slope, variance)
     trend = shared / variance
-    ring_variance += trend**2 * (freed - variance) + 1e-10
+    ring_variance = ring_variance + trend**2 * (freed - variance) + 1e-10
     link = trend * freed / ring_variance
-    return {
-        "theta_e": ring + trend * float(shift),
-        "theta_e_err": ring_variance**0.5,
-        "gamma": slope + float(shift),
-        "gamma_err": max(freed - link**2 * ring_variance, 1e-6) ** 0.5,
+    found = {
+        "theta_e": ring + trend * shift,
+        "theta_e_err": ring_variance.sqrt(),
+        "gamma": slope + shift,
+        "gamma_err": (freed - link**2 * ring_variance).clamp(min=1e-6).sqrt(),
         "gamma_link": link,
     }
+    return {name: values.numpy() for name, values in found.items()}

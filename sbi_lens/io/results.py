@@ -13,6 +13,7 @@ import pandas as pd
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
 from sbi_lens.inference.posterior import Pointwise, Posterior
+from sbi_lens.inference.results import ObjectsResult
 from sbi_lens.population.checks import Check
 from sbi_lens.population.result import PopulationResult
 from sbi_lens.runtime.files import json_text, read_json
@@ -21,6 +22,7 @@ from sbi_lens.runtime.output import REPORT, SUMMARY
 
 POSTERIOR, LENSES, CHECKS = "posterior.nc", "lenses.csv", "checks.json"
 FILES = (SUMMARY, REPORT, POSTERIOR, LENSES)  # of every result
+AnyResult = PopulationResult | LensResult | ObjectsResult
 
 # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
 _FORMULA = re.compile(r"^(?='*[=+\-@])")
@@ -32,13 +34,14 @@ def versions() -> dict[str, str]:
 
 
 def save_result(
-    result: PopulationResult | LensResult,
+    result: AnyResult,
     report: str,
     staged: Callable[[str], Path],
     pointwise: Pointwise | None = None,
 ) -> None:
     """To the paths that `staged` gives. The summary goes last: a folder that has one is whole."""
-    result.posterior.save(staged(POSTERIOR), header("result"), pointwise)
+    described = {key: result.summary[key] for key in ("describes",) if key in result.summary}
+    result.posterior.save(staged(POSTERIOR), header("result") | described, pointwise)
     # What the user's catalogue held keeps every digit.
     exact = {
         name: object
@@ -63,7 +66,7 @@ def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFram
     return table.rename(columns=change)
 
 
-def load_result(path: str | Path) -> PopulationResult | LensResult:
+def load_result(path: str | Path) -> AnyResult:
     """Opens a folder written by any fit."""
     folder = Path(path)
     if not (folder / SUMMARY).is_file():
@@ -88,12 +91,14 @@ def whole(folder: Path, kind: str) -> Iterator[None]:
         ) from None
 
 
-def _opened(folder: Path, summary: dict[str, Any]) -> PopulationResult | LensResult:
+def _opened(folder: Path, summary: dict[str, Any]) -> AnyResult:
     posterior = Posterior.load(folder / POSTERIOR, summary["diagnostics"])
     texts = [name for name, kind in summary.get("carried", {}).items() if kind in ("object", "str")]
     kinds = {_FORMULA.sub("'", name): str for name in ("name", "bands", *texts)}
     lenses = pd.read_csv(folder / LENSES, dtype=kinds, keep_default_na=False, na_values=[""])
     lenses = _with_text(lenses, lambda text: _ESCAPED.sub("", text))
+    if summary.get("analysis") == "custom":
+        return ObjectsResult(folder, summary, posterior, lenses)
     if "analysis" in summary:
         return LensResult(folder, summary, posterior, lenses.astype({"n_images": "Int64"}))
     checks = {name: Check(**check) for name, check in read_json(folder / CHECKS).items()}

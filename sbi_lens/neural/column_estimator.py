@@ -3,19 +3,17 @@
 from typing import Any, Self
 
 import torch
-from sbi.neural_nets.estimators.mixture_density_estimator import (
-    MixtureDensityEstimator,
-    MultivariateGaussianMDN,
-)
+from sbi.neural_nets.estimators.mixture_density_estimator import MixtureDensityEstimator
 from sbi.utils.sbiutils import Standardize
 from torch import Tensor, nn
 
 from sbi_lens.inference.priors import normal_log_prob
 from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.mixture import MixtureNetwork
 from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.runtime.columns import Columns
 
-_RANGE_TAIL = 1e-4
+_RANGE_TAIL, _LEAST_PRECISION = 1e-4, 1e-4
 
 
 class ColumnEstimator(Estimator):
@@ -61,10 +59,13 @@ class ColumnEstimator(Estimator):
     def mixture(self, target: str, columns: Columns) -> tuple[Tensor, Tensor, Tensor]:
         """The log share, mean and variance of each component, for each row."""
         density: Any = self.densities[target]
-        # sbi would raise for a whole batch. Such a row's target is not finite either.
+        # The target of a row whose context is not finite is not finite either.
         context = self._context(target, columns).nan_to_num(0.0, 0.0, 0.0)
-        found = density.get_uncorrected_mog(context)
-        return found.logits.log_softmax(-1), found.means[..., 0], 1 / found.precisions[..., 0, 0]
+        log_shares, means, factors = density.net.mixture(density.embedding_net(context))
+        return log_shares, means[..., 0], 1 / (factors[..., 0, 0].square() + _LEAST_PRECISION)
+
+    def matrices(self) -> list[nn.Parameter]:
+        return [w for name, w in self.named_parameters() if "_hidden_net" in name and w.ndim == 2]
 
     def knows(self, name: str, values: Tensor) -> Tensor:
         """Which values of a column lie in or near the range trained on."""
@@ -93,8 +94,13 @@ def _mixture(
     width, layers = architecture.width, list[nn.Module]()
     for inputs in [context.shape[1]] + [width] * (architecture.depth - 1):
         layers += [nn.Linear(inputs, width), nn.SiLU()]
-    network = MultivariateGaussianMDN(
-        1, context.shape[1], width, architecture.components, hidden_net=nn.Sequential(*layers)
+    network = MixtureNetwork(
+        1,
+        context.shape[1],
+        width,
+        architecture.components,
+        hidden_net=nn.Sequential(*layers),
+        epsilon=_LEAST_PRECISION,
     )
     scaling = Standardize(context.mean(0), context.std(0).clamp(min=1e-3))
     return MixtureDensityEstimator(network, target.shape[1:], context.shape[1:], scaling)

@@ -30,6 +30,13 @@ class Estimator(nn.Module, ABC):
     def loss(self, columns: Columns) -> Tensor:
         """For each row, minus the log density."""
 
+    def matrices(self) -> list[nn.Parameter]:
+        """The weights that Muon trains. Adam trains the rest."""
+        return []
+
+    def finish(self, held_out: Columns) -> None:
+        """Whatever depends on the trained weights."""
+
     @property
     def design(self) -> dict[str, Any]:
         """All that `rebuild` needs, as JSON."""
@@ -41,7 +48,7 @@ class Estimator(nn.Module, ABC):
 
     def save(self, path: Path) -> None:
         tensors = dict(self.state_dict()) | {_PROBE + k: v for k, v in self._probes.items()}
-        tensors["probe_loss"] = self.loss(self._probes).detach()
+        tensors["probe_loss"] = self.eval().loss(self._probes).detach()
         write_tensors(path, "estimator", self.design | {"provenance": self.provenance}, tensors)
 
     @classmethod

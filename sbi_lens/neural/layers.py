@@ -1,8 +1,9 @@
 """Pieces of networks that several estimators share."""
 
 import torch
-from sbi.neural_nets.estimators.mixture_density_estimator import MultivariateGaussianMDN
 from torch import Tensor, nn
+
+from sbi_lens.neural.mixture import MixtureNetwork
 
 
 class ImageEmbedding(nn.Module):
@@ -52,9 +53,11 @@ class _Residual(nn.Sequential):
         return features + super().forward(features)
 
 
-def mixture_head(size: int, width: int, blocks: int, components: int) -> MultivariateGaussianMDN:
+def residual_blocks(width: int, blocks: int) -> nn.Sequential:
+    return nn.Sequential(*(_Residual(width) for _ in range(blocks)), nn.LayerNorm(width))
+
+
+def mixture_head(size: int, width: int, blocks: int, components: int) -> MixtureNetwork:
     """Gaussians over `size` parameters, from `width` features through residual blocks."""
-    hidden = nn.Sequential(*(_Residual(width) for _ in range(blocks)), nn.LayerNorm(width))
-    return MultivariateGaussianMDN(
-        size, width, width, components, hidden, custom_initialization=True
-    )
+    hidden = residual_blocks(width, blocks)
+    return MixtureNetwork(size, width, width, components, hidden, custom_initialization=True)

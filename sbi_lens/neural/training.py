@@ -13,6 +13,7 @@ import torch
 
 from sbi_lens.errors import InputError, Stopped
 from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.muon import Muon
 from sbi_lens.neural.training_settings import Schedule
 from sbi_lens.runtime.columns import Columns, n_rows, split, take, to_device
 from sbi_lens.runtime.devices import CPU
@@ -21,6 +22,7 @@ from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.tensor_files import read_tensors, write_tensors
 
 CHECKPOINT_SECONDS = 60.0
+Optimisers = dict[str, torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def train_estimator[SomeEstimator: Estimator](
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(Random(seed, "weights").integer())
         estimator = build(to_device(examples.held_out, CPU)).to(device)
-    optimiser = torch.optim.Adam(estimator.parameters(), betas=(0.9, 0.99), fused=True)
-    first, seen, best = _resume(checkpoint, provenance, estimator, optimiser)
+    optimisers = _optimisers(estimator)
+    first, seen, best = _resume(checkpoint, provenance, estimator, optimisers)
     saved_at, held_out = time.monotonic(), to_device(examples.held_out, device)
     with progress_bar("Training", examples.n_blocks) as show, _noting_termination() as terminated:
         for index in range(first, examples.n_blocks):
@@ -63,11 +65,7 @@ def train_estimator[SomeEstimator: Estimator](
             for step, batch in enumerate(batches):
                 done = (index + (step + 0.5) / len(batches)) / examples.n_blocks
                 rate = schedule.learning_rate * min(50 * done, 1, 1.5 * (1 - done))
-                optimiser.param_groups[0]["lr"] = rate
-                optimiser.zero_grad()
-                (estimator.loss(batch).sum() / schedule.batch_size).backward()
-                torch.nn.utils.clip_grad_norm_(estimator.parameters(), 2.0, foreach=True)
-                optimiser.step()
+                training_step(estimator, optimisers, batch, schedule.batch_size, rate)
             seen += n_rows(block)
             show(index + 1)
             least = best.get("loss", torch.inf)
@@ -76,7 +74,7 @@ def train_estimator[SomeEstimator: Estimator](
             stop = terminated.is_set()
             if stop or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 record = {"provenance": provenance, "blocks": index + 1, "examples_seen": seen}
-                write_tensors(checkpoint, "checkpoint", record, _state(estimator, optimiser, best))
+                write_tensors(checkpoint, "checkpoint", record, _state(estimator, optimisers, best))
                 saved_at = time.monotonic()
             if stop:
                 raise Stopped(
@@ -86,14 +84,31 @@ def train_estimator[SomeEstimator: Estimator](
     if best:
         estimator.load_state_dict({k: v for k, v in best.items() if k != "loss"})
     loss = _score(estimator, held_out)
-    estimator.eval().requires_grad_(False)
+    estimator.eval().requires_grad_(False).finish(held_out)
     estimator.provenance = provenance | {"examples_seen": seen, "held_out_loss": float(loss)}
     return estimator.cpu()
 
 
+def _optimisers(estimator: Estimator) -> Optimisers:
+    matrices = estimator.matrices()
+    rest = [w for w in estimator.parameters() if not any(w is matrix for matrix in matrices)]
+    return {"adam": torch.optim.Adam(rest, betas=(0.9, 0.99), fused=True), "muon": Muon(matrices)}
+
+
+def training_step(
+    estimator: Estimator, optimisers: Optimisers, batch: Columns, size: int, rate: float
+) -> None:
+    estimator.zero_grad()
+    (estimator.loss(batch).sum() / size).backward()
+    torch.nn.utils.clip_grad_norm_(estimator.parameters(), 2.0, foreach=True)
+    for optimiser in optimisers.values():
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.step()
+
+
 @torch.no_grad()
 def _score(estimator: Estimator, held_out: Columns) -> torch.Tensor:
-    loss = estimator.eval().loss(held_out).mean().cpu()
+    loss = torch.cat([*map(estimator.eval().loss, split(held_out, 512))]).mean().cpu()
     estimator.train()
     return loss
 
@@ -111,9 +126,10 @@ def _noting_termination() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _state(estimator: Estimator, optimiser: torch.optim.Optimizer, best: Columns) -> Columns:
+def _state(estimator: Estimator, optimisers: Optimisers, best: Columns) -> Columns:
     moments = {
-        f"adam/{index}/{name}": values
+        f"{kind}/{index}/{name}": values
+        for kind, optimiser in optimisers.items()
         for index, state in optimiser.state_dict()["state"].items()
         for name, values in state.items()
     }
@@ -124,7 +140,7 @@ def _resume(
     checkpoint: Path,
     provenance: dict[str, Any],
     estimator: Estimator,
-    optimiser: torch.optim.Optimizer,
+    optimisers: Optimisers,
 ) -> tuple[int, int, Columns]:
     """Restores the state. Returns how many blocks and examples it has seen, and its best yet."""
     if not checkpoint.exists():
@@ -135,15 +151,16 @@ def _resume(
             f"{checkpoint} is from a training with other settings. Choose another --out, or "
             "start again with --overwrite."
         )
-    state, weights = dict[int, Columns](), list(estimator.parameters())
-    for key in [key for key in tensors if key.startswith("adam/")]:
-        _, index, name = key.split("/")
-        values, like = tensors.pop(key), weights[int(index)]
-        # The fused optimiser needs each moment laid out in memory as its weights are.
-        values = torch.empty_like(like).copy_(values) if values.ndim else values
-        state.setdefault(int(index), {})[name] = values
+    for kind, optimiser in optimisers.items():
+        state, weights = dict[int, Columns](), optimiser.param_groups[0]["params"]
+        for key in [key for key in tensors if key.startswith(f"{kind}/")]:
+            _, index, name = key.split("/")
+            values, like = tensors.pop(key), weights[int(index)]
+            # The fused optimiser needs each moment laid out in memory as its weights are.
+            values = torch.empty_like(like).copy_(values) if values.ndim else values
+            state.setdefault(int(index), {})[name] = values
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     best = {k.removeprefix("best/"): tensors.pop(k) for k in [*tensors] if k.startswith("best/")}
     estimator.load_state_dict(tensors)
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     log(f"Resuming from {checkpoint}, after {record['examples_seen']:,} examples")
     return record["blocks"], record["examples_seen"], best

@@ -1,8 +1,13 @@
 """Settings for networks, apart from them so that reading a config does not import sbi."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from sbi_lens.runtime.settings import Settings
+
+Density = Literal["flow", "mixture"]
+Target = Literal["posterior", "likelihood"]
 
 
 class Architecture(Settings):

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-import scipy.linalg
 import torch
 from torch import Tensor
 
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.inference.posterior import Pointwise, Posterior
+from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.results import OK
 from sbi_lens.inference.sampling_settings import Sampling
@@ -19,7 +17,7 @@ from sbi_lens.population.checks import MIN_LENSES, Check
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.individual import MAX_TENSION
 from sbi_lens.population.model import Lensing, Model
-from sbi_lens.runtime.columns import Columns, device_of, split, take
+from sbi_lens.runtime.columns import Columns, device_of, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
 
 LEFT_OUT, OUTLIER, UNMEASURED = "left out", "outlier", "selection only"
 _MOST_FITS, _MOST_OUTLIERS, _NEARLY = 4, 0.1, 5.5  # a count; a share of the lenses; sigma
-_POINTWISE_DRAWS, _POINTWISE_VALUES, _NEARLY_LINEAR = 32, 2**19, 5000  # a chain; in all; lenses
 
 # From rows of hyper-parameters to each lens's log density, (row, lens), with angles in arcsec.
 PerLens = Callable[[Columns], Tensor]
@@ -47,32 +44,6 @@ class PopulationFit:
     lenses: Columns  # the posteriors of every lens given, NaN for those left out
     statuses: list[str]
     log_likelihoods: PerLens  # of those fitted
-
-    def pointwise(self, prior: Prior) -> Pointwise:
-        """With very many lenses, each one's is taken as linear over the narrow posterior."""
-        rows = np.flatnonzero([status == OK for status in self.statuses])
-        chains, length = next(iter(self.posterior.draws.values())).shape
-        count = int(np.clip(_POINTWISE_VALUES // (chains * len(rows)), 4, _POINTWISE_DRAWS))
-        places = np.unique(np.linspace(0, length - 1, count).astype(int))
-        draws = {k: torch.from_numpy(v[:, places].ravel()) for k, v in self.posterior.draws.items()}
-        hyper = prior.complete(draws)
-        if len(rows) <= _NEARLY_LINEAR:
-            values = torch.cat(
-                [self.log_likelihoods(part).cpu().float() for part in split(hyper, 64)]
-            )
-        else:
-            design = torch.stack(list(draws.values()), 1)
-            design = torch.column_stack(
-                [design[:, 0] * 0 + 1, (design - design.mean(0)) / design.std(0)]
-            )
-            # The rows that span the draws best, by pivoting.
-            some = torch.from_numpy(
-                scipy.linalg.qr(design.T, pivoting=True)[2][: design.shape[1]]
-            ).long()
-            values = (design @ design[some].inverse()).float() @ self.log_likelihoods(
-                take(hyper, some)
-            ).cpu().float()
-        return Pointwise(places, rows, values.view(chains, len(places), -1).numpy())
 
 
 @dataclass(frozen=True)

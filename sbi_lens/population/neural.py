@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.errors import InputError
+from sbi_lens.inference.bias import Tilt, replicas_for
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.priors import Prior, Variable
 from sbi_lens.neural.column_estimator import ColumnEstimator
@@ -24,32 +25,7 @@ from sbi_lens.population.unknown_selection import FEW_LENSES, likely_limit
 from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
-# The correction's own noise is about 1 / sqrt(replicas) sigma. Few lenses need less of it,
-# since their posterior has funnels many sigma away, where a linear tilt's error has grown large.
-_LEAST_REPLICAS, _MOST_REPLICAS, _REPLICAS_FOR_1000 = 30, 1000, 100
-_TILT_REACH = 4.5  # sigma, for 300 lenses
 _NO_LENS = -100.0  # the log density where the population's typical galaxy does not lens
-
-
-@dataclass(frozen=True)
-class Tilt:
-    """Linear in the hyper-parameters near the mode, where it is measured, and level far away."""
-
-    prior: Prior
-    mode: Gaussian
-    slopes: Tensor
-    n_lenses: int
-
-    def __call__(self, values: Columns) -> Tensor:
-        middle = torch.from_numpy(self.mode.mean)
-        best = self.prior.from_normal(middle[None])
-        offsets = torch.stack([values[name] - best[name] for name in self.prior.free], -1)
-        apart = self.prior.to_normal(values) - middle
-        precision = torch.from_numpy(self.mode.covariance).inverse()
-        # The network's error changes over fixed distances, which are more sigma for more lenses.
-        reach_squared = _TILT_REACH**2 * max(self.n_lenses / 300, 1)
-        far = (apart @ precision * apart).sum(-1) / reach_squared
-        return offsets.double() @ self.slopes / (1 + far**2) ** 0.25
 
 
 @dataclass(frozen=True)
@@ -60,7 +36,7 @@ class NeuralLikelihood:
     lenses: Columns
     model: Model
     lensing: Lensing
-    tilt: "Tilt | None" = None
+    tilt: Tilt | None = None
 
     def __len__(self) -> int:
         return n_rows(self.lenses)
@@ -180,11 +156,6 @@ class NeuralLikelihood:
             if rows.any():
                 targets = targets + self.estimator.log_prob(target, columns).where(rows, 0.0)
         return targets - columns["log_spread"], targets  # the separation's or the ring's Jacobian
-
-
-def replicas_for(n_lenses: int) -> int:
-    wanted = _REPLICAS_FOR_1000 * (1000 / n_lenses) ** 2
-    return int(np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS))
 
 
 def check_estimator(

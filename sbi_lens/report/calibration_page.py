@@ -27,7 +27,7 @@ def findings(summary: dict[str, Any]) -> list[str]:
         f"{summary['n_lenses']:,} lenses, drawn from {truth}, were fitted with the "
         f"{settings['options']['method']} method."
     ]
-    if settings["config"].get("kind") == "custom":
+    if settings["config"].get("kind") == "custom" and summary["n_lenses"] == 1:
         lines = [f"The network was tested on {summary['n_surveys_fitted']:,} new mocks."]
     for group, title in _groups(summary).items():
         found = summary[group]
@@ -37,6 +37,12 @@ def findings(summary: dict[str, Any]) -> list[str]:
         )
         verdict = f"FAILED: {'; '.join(found['faults'])}" if found["faults"] else "Passed"
         lines.append(f"{title}: {covered}. {verdict}.")
+    if found := summary.get("sbi"):
+        lines.append(
+            f"By sbi's own tests, SBC's least p is {min(found['sbc_p'].values()):.3f}, TARP's p is "
+            f"{found['tarp_p']:.3f}, and C2ST tells draws from true values {found['c2st']:.0%} of "
+            "the time, where 50% is right."
+        )
     if settings["mocks"]:
         lines.append("With one truth for all, read the biases: ranks need not be quite uniform.")
     return lines

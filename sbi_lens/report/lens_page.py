@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 
 from sbi_lens.cosmography.hyper import MEANINGS
-from sbi_lens.cosmography.lens_files import LensFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.inference.results import OK
 from sbi_lens.report.corner_plot import corner_figure
@@ -31,7 +30,7 @@ _LISTED = {
 }
 _METHODS = {
     "refined": "The models were fitted to the pixels.",
-    "neural": "The models are the network's alone, and only roughly checked against the pixels.",
+    "neural": "The models are the network's, and were not checked against the pixels.",
 }
 
 
@@ -39,6 +38,8 @@ def lens_page(result: LensResult) -> str:
     settings, lead = result.summary["settings"], result.notes
     if result.from_images:
         lead.append(f"{Path(settings['input']).name}: {_METHODS[settings['method']]}")
+    if refined := int(result.lenses.reindex(columns=["method"]).eq("refined").sum().item()):
+        lead.append(f"{refined:,} of them were then fitted to their pixels instead.")
     sections = [_joint_section(result), _lenses_section(result), _settings_section(result)]
     title = "Lens models" if result.from_images else "Lenses together"
     title += " and H0" * (result.summary["n_lenses_in_h0"] > 0)
@@ -77,7 +78,10 @@ def _joint_section(result: LensResult) -> Section:
 def _lenses_section(result: LensResult) -> Section:
     lenses, section = result.lenses, Section("The lenses")
     ok = lenses["status"] == OK
-    shown = pd.concat([lenses[~ok], lenses[ok]]).head(_SHOWN_LENSES)
+    shown = pd.concat([lenses[~ok], lenses[ok]])
+    if result.from_images and len(shown) > _SHOWN_LENSES:
+        shown = shown[shown.index.isin(result.pictured)]
+    shown = shown.head(_SHOWN_LENSES)
     caption = (
         f"{len(shown):,} of {len(lenses):,} lenses, with any that are not ok first; all are in "
         "lenses.csv."
@@ -99,13 +103,13 @@ def _lenses_section(result: LensResult) -> Section:
         "those of the second panel, and the source is one compact object."
     )
     side = _PANELS[len(shown) > _FEW_LENSES]
-    cards = [_card(lens, LensFiles(result.path), side) for _, lens in shown.iterrows()]
+    cards = [_card(lens, result, side) for _, lens in shown.iterrows()]
     section.parts.append(Gallery(caption, cards))
     return section
 
 
-def _card(lens: pd.Series, files: LensFiles, side: int) -> Card:
-    pictures = files.pictures(lens.name)
+def _card(lens: pd.Series, result: LensResult, side: int) -> Card:
+    pictures = result.pictures(int(lens.name))
     facts = [
         ("θE", _value(lens, "theta_e", 4)),
         ("slope", _value(lens, "gamma", 3)),

@@ -12,6 +12,7 @@ from sbi_lens.imaging.data.picture import BandPicture
 
 PULL_LIMIT = 5.0
 _GAP = 3
+_OF_NETWORK = ("smooth light subtracted", "critical curves")
 _BARS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5)  # arcsec
 _CURVE, _MASKED = (90, 230, 255), (70, 70, 78)
 
@@ -67,7 +68,12 @@ def _panels(band: BandPicture, view: _View) -> list[Image.Image]:
         _scale_bar(panels[0], view)
     if band.on_sky:
         _compass(panels[0])
-    if "lens" in band.arrays:
+    if "lens" in band.arrays and "model" not in band.arrays:
+        left = (band["data"] - band["lens"]) * used
+        peak = np.nanquantile(left, 0.997)
+        panels += [_panel(_bright(shown(left), peak), name) for name in _OF_NETWORK]
+        _draw(panels[-1], view, band.curves("critical"))
+    elif "lens" in band.arrays:
         arcs = band["model"] - band["lens"]
         left = shown((band["data"] - band["lens"]) * used)
         panels.append(_panel(_bright(left, arcs.max()), "lens light subtracted"))

@@ -1,6 +1,6 @@
 """Maps work over numbered blocks, with receipts, so that a stopped run resumes."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -22,7 +22,7 @@ def finished_blocks(folder: Place) -> list[int]:
 
 def map_blocks[Block](
     work: Callable[[Block], Receipt],
-    blocks: Sequence[Block],
+    blocks: Sequence[Block] | Mapping[int, Block],
     receipts: Place,
     workers: Workers,
     description: str,
@@ -32,11 +32,11 @@ def map_blocks[Block](
     A receipt is written only after its work has ended, so work must be safe to repeat, even while
     a worker that was given up for dead is still at it.
     """
-    found = {}
-    for block in (block for block in finished_blocks(receipts) if block < len(blocks)):
+    found, numbered = {}, blocks if isinstance(blocks, Mapping) else dict(enumerate(blocks))
+    for block in (block for block in finished_blocks(receipts) if block in numbered):
         if receipt := json_or_empty(receipt_path(receipts, block)):
             found[block] = receipt
-    todo = {i: block for i, block in enumerate(blocks) if i not in found}
+    todo = {i: block for i, block in numbered.items() if i not in found}
     with (
         progress_bar(description, len(blocks)) as show,
         closing(_results(work, todo, workers)) as results,
@@ -46,7 +46,7 @@ def map_blocks[Block](
             write_json(receipt_path(receipts, block), receipt)
             found[block] = receipt
             show(len(found))
-    return [found[block] for block in range(len(blocks))]
+    return [found[block] for block in numbered]
 
 
 def _results[Block](

@@ -1,7 +1,7 @@
 """A Zarr group of named arrays that share their first axis, with one shard a block for each."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -81,6 +81,15 @@ class Store:
 
     def read(self) -> Columns:
         return concatenate(self.blocks())
+
+    def columns(self, names: Iterable[str]) -> Columns:
+        """Those of these that it has, whole. Only reading its blocks finds a missing shard."""
+        try:
+            found = {k: np.asarray(self.arrays[k][:]) for k in names if k in self.arrays}
+        except (ValueError, RuntimeError, IndexError):
+            self.verify()
+            raise
+        return {name: torch.from_numpy(values) for name, values in found.items()}
 
     def blocks(self) -> Iterator[Columns]:
         return map(self.block, range(self.n_blocks))

@@ -12,7 +12,7 @@ from sbi_lens.analyses.catalogues.config import Config, FitOptions
 from sbi_lens.analyses.catalogues.trial import PopulationTrial
 from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.analyses.custom.trial import CustomTrial
-from sbi_lens.analyses.estimators import checksum, estimator_path, load_estimator
+from sbi_lens.analyses.estimators import checksum, estimator_path, load_estimator, note_calibration
 from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
 from sbi_lens.analyses.images.trial import ImageTrial
 from sbi_lens.analyses.loading import (
@@ -26,6 +26,7 @@ from sbi_lens.analyses.unused import given_keys, name_unused
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.inference.calibration import Trials
 from sbi_lens.inference.results import Reported
+from sbi_lens.inference.sbi_checks import FEWEST_SURVEYS, sbi_checks
 from sbi_lens.io.results import versions
 from sbi_lens.io.run_layout import SURVEY_SETTINGS, SURVEYS
 from sbi_lens.report.calibration_page import calibration_page, findings
@@ -39,7 +40,7 @@ from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.outputs import claim_folder, earlier
 
-_LEAST_FITTED = 3
+_LEAST_FITTED, _OBJECTS = 3, 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,6 +122,11 @@ def calibrate(
         with output.publishing([SUMMARY]) as staged:
             staged(REPORT).write_text(calibration_page(summary, trials), encoding="utf-8")
             staged(SUMMARY).write_text(json_text(summary), encoding="utf-8")
+    if estimator and mocks is None and options["method"] == "neural":
+        try:
+            note_calibration(Path(estimator), summary)
+        except OSError as error:
+            log(f"The verdict could not be stored in {estimator}: {error}")
     return CalibrationResult(folder, summary)
 
 
@@ -134,7 +140,7 @@ def _judged(
             f"Only {len(fitted)} surveys could be fitted.\n{some_of(refusals, 3, chr(10))}"
         )
     trials = {
-        "survey": _survey_trials(fitted, Random(seed, "ranks")),
+        "survey": Trials.from_draws(*_survey_values(fitted), Random(seed, "ranks")),
         "lenses": _lens_trials(fitted),
     }
     trials = {name: group for name, group in trials.items() if group.ranks}
@@ -145,6 +151,11 @@ def _judged(
         "n_surveys_fitted": len(fitted),
         "n_lenses": record["n_lenses"],
         **found,
+        **(
+            {"sbi": sbi_checks(*_survey_values(fitted), seed)}
+            if len(fitted) >= FEWEST_SURVEYS
+            else {}
+        ),
         "warnings": _warnings(fitted, refusals, record["n_lenses"]),
         "settings": record,
         "versions": versions(),
@@ -194,22 +205,26 @@ def _custom_job(
 ) -> CustomTrial:
     if not estimator:
         raise InputError("Give the --estimator to test, from sbi-lens train with this config.")
-    if (n_lenses or 1) > 1 or fit not in ({}, {"method": "neural"}):
-        raise InputError("With your own simulator a survey is one mock, and a fit has no options.")
+    population = load_estimator(estimator, "custom").target == "likelihood"
+    if fit not in ({}, {"method": "neural"}) or ((n_lenses or 1) > 1 and not population):
+        raise InputError(
+            "With your own simulator a fit has no options, and a survey is one mock unless the "
+            "network is a likelihood."
+        )
     other = None if mocks is None else load_as(CustomConfig, mocks)
     path = Path(estimator).absolute()
     free = load_estimator(path, "custom").prior.free
     if missing := [name for name in free if name not in (other or settings).prior]:
         raise InputError(f"The estimator infers {missing[0]}, which the mocks' [prior] lacks.")
-    return CustomTrial(1, path, target, settings, other)
+    return CustomTrial(n_lenses or (_OBJECTS if population else 1), path, target, settings, other)
 
 
-def _survey_trials(fitted: list[Receipt], random: Random) -> Trials:
+def _survey_values(fitted: list[Receipt]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     truths, draws = (
         {name: np.array([receipt[part][name] for receipt in fitted]) for name in fitted[0]["draws"]}
         for part in ("truth", "draws")
     )
-    return Trials.from_draws(truths, draws, random)
+    return truths, draws
 
 
 def _lens_trials(fitted: list[Receipt]) -> Trials:

@@ -11,9 +11,12 @@ import torch
 
 from sbi_lens.analyses.catalogues.config import Config, FitOptions
 from sbi_lens.analyses.catalogues.fitter import choose_lensing, population_fitter
-from sbi_lens.analyses.loading import ConfigLike, load_as, validate
+from sbi_lens.analyses.custom.config import CustomConfig
+from sbi_lens.analyses.estimators import untested
+from sbi_lens.analyses.loading import ConfigLike, is_custom, load_as, validate
 from sbi_lens.analyses.unused import name_unused
 from sbi_lens.errors import InputError
+from sbi_lens.inference.pointwise import pointwise
 from sbi_lens.inference.posterior import Pointwise
 from sbi_lens.inference.results import OK
 from sbi_lens.io.catalogue import Catalogue, read_catalogue
@@ -52,12 +55,12 @@ def fit_population(
     workers: int | None = None,
     device: str = "cpu",
     overwrite: bool = False,
-) -> PopulationResult:
+) -> Any:
     """Fit a file, a store, a table or the folder of `fit_images`, and write the folder `out`.
 
     `columns` maps our column names to the table's, and `workers` is the number of threads.
     """
-    settings, target, folder = load_as(Config, config, seed), resolve_device(device), Path(out)
+    target, folder = resolve_device(device), Path(out)
     asked = {
         "method": method,
         "model": model,
@@ -66,6 +69,16 @@ def fit_population(
         "ignore_selection": ignore_selection,
     }
     options: FitOptions = validate(FitOptions, asked, "options")
+    if is_custom(config):
+        from sbi_lens.workflows.fit_objects import fit_own_population
+
+        if options not in (FitOptions(), FitOptions(method="neural")):
+            raise InputError("With your own simulator, a fit has no options for lenses.")
+        own = load_as(CustomConfig, config, seed)
+        return fit_own_population(
+            source, folder, own, estimator, columns, workers, target, overwrite
+        )
+    settings = load_as(Config, config, seed)
     if isinstance(source, str | Path) and (Path(source) / SUMMARY).is_file():
         from sbi_lens.io.image_fits import read_image_fit
 
@@ -89,14 +102,15 @@ def fit_population(
         **settings.model_dump(mode="json", include=_RECORDED),
     }
     unused = name_unused(settings, "fit population", _idle_keys(fitter, options, have))
+    unused += untested(estimator)
     names, inputs = dict.fromkeys((*FILES, CHECKS), 1), (source, config, estimator)
     with claim_folder(folder, names, inputs, overwrite) as output:
         # A fit is many short operations: a second thread doubles its CPU time and gains little.
         with torch_threads(workers or 1):
             random = Random(settings.seed, "fit", device=target)
-            result, pointwise = _fitted(folder, catalogue, given, fitter, record, unused, random)
+            result, each = _fitted(folder, catalogue, given, fitter, record, unused, random)
         with output.publishing(earlier(output)) as staged:
-            save_result(result, population_page(result, catalogue.table), staged, pointwise)
+            save_result(result, population_page(result, catalogue.table), staged, each)
     return result
 
 
@@ -111,7 +125,8 @@ def _fitted(
 ) -> tuple[PopulationResult, Pointwise]:
     names, prior = catalogue.names, fitter.prior
     fit = fitter(names, fitter.lenses(given), random, catalogue.left_out)
-    checks, pointwise = fitter.checks(fit, random), fit.pointwise(prior)
+    checks, used = fitter.checks(fit, random), np.flatnonzero(np.array(fit.statuses) == OK)
+    each = pointwise(fit.posterior, prior, fit.log_likelihoods, used)
     fit = replace(
         fit,
         statuses=[
@@ -147,7 +162,7 @@ def _fitted(
     table = pd.DataFrame(
         {"name": names, "status": fit.statuses} | {k: v.numpy() for k, v in fit.lenses.items()}
     )
-    return PopulationResult(folder, summary, fit.posterior, table, checks), pointwise
+    return PopulationResult(folder, summary, fit.posterior, table, checks), each
 
 
 def _lensing(catalogue: Catalogue, settings: Config, options: FitOptions) -> Lensing:

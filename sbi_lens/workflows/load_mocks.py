@@ -5,7 +5,7 @@ from pathlib import Path
 import xarray as xr
 
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.io.mock_images import image_simulator
 from sbi_lens.runtime.columns import concatenate, take
 from sbi_lens.runtime.store import Store
 
@@ -22,7 +22,7 @@ def load_mocks(store: str | Path, start: int = 0, stop: int | None = None) -> xr
         )
         for block in range(rows.start // size, rows[-1] // size + 1)
     )
-    simulator = ImageSimulator(**opened.attributes["simulator"])
+    simulator = image_simulator(opened.attributes["simulator"], renders=False)
     mocks |= simulator.instrument.observe(mocks) | {"psf": simulator.psfs(mocks["seeing"])}
     axes = simulator.axes | dict.fromkeys(("image", "noise"), simulator.axes["noise_free"])
     axes["psf"] = ("psf_y", "psf_x")

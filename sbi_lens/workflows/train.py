@@ -11,6 +11,7 @@ from sbi_lens.analyses.training_examples import fresh_examples, network_for, sto
 from sbi_lens.analyses.unused import idle_in_training, name_unused
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.io.mock_images import image_simulator
 from sbi_lens.neural.estimator import Estimator
 from sbi_lens.neural.training import train_estimator
 from sbi_lens.neural.training_settings import Architecture
@@ -107,7 +108,7 @@ def _trained(
 def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator | SurveySimulator:
     record = store.attributes["simulator"]
     if store.holds == "images":
-        return ImageSimulator(**record)
+        return image_simulator(record)
     return SurveySimulator(**record) if "measuring" in record else PopulationSimulator(**record)
 
 

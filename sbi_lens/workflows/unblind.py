@@ -10,6 +10,7 @@ import pandas as pd
 
 from sbi_lens.cosmography.blinding import MARK, SEALED, blinded, is_blinded, seal, unseal
 from sbi_lens.cosmography.lens_files import ARRAYS, RECEIPTS, SETTINGS, LensFiles
+from sbi_lens.cosmography.network_files import BLOCK_ARRAYS, BLOCKS, NetworkFiles
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
 from sbi_lens.inference.posterior import Posterior
@@ -27,9 +28,16 @@ def withdraw(output: Output) -> None:
     output.remove([SUMMARY, *(name for name in RESULT if name != MARK)])
 
 
+def reseal(output: Output) -> None:
+    """Writes each lens's distance as the folder's mark now asks: sealed, or open."""
+    for kind in (LensFiles, NetworkFiles):
+        files = kind(output.path)
+        files.rewrite(files.finished(output.length(kind.arrays)))
+
+
 def publish(result: LensResult, output: Output, known: Sequence[int] = ()) -> LensResult:
     """Saves the result, and returns as much of it as may be seen. `known` is as for `blinded`."""
-    kept = [MARK, *(SETTINGS, RECEIPTS, ARRAYS) * result.from_images]
+    kept = [MARK, *(SETTINGS, RECEIPTS, ARRAYS, BLOCKS, BLOCK_ARRAYS) * result.from_images]
     with output.publishing(earlier(output, kept)) as staged:
         if is_blinded(result.path):
             staged(SEALED).write_bytes(seal(_as_json(result).encode()))
@@ -53,7 +61,7 @@ def unblind(path: str | Path) -> LensResult:
             raise refusal
         result = _from_json(folder, unseal((folder / SEALED).read_bytes()))
         output.remove([MARK])
-        LensFiles(folder).rewrite(range(len(result.lenses) * result.from_images))
+        reseal(output)
         with output.publishing([SUMMARY]) as staged:
             save_result(result, lens_page(result), staged)
         output.remove([SEALED])

@@ -11,8 +11,8 @@ from scipy.signal import fftconvolve
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from sbi_lens.imaging.data.psf import Psf, hst_like
-from sbi_lens.imaging.mocks.instrument import CONDITIONS, Instrument
+from sbi_lens.imaging.data.psf import Psf
+from sbi_lens.imaging.mocks.instrument import Instrument
 from sbi_lens.inference.priors import LogUniform, Rayleigh, TruncatedNormal, Variable, draw, uniform
 from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.light.sersic import Sersic, counts
@@ -38,15 +38,17 @@ class Cutouts(Instrument):
         """The PSF, with `psf_supersampling` samples along a pixel's side."""
         from sbi_lens.io.fits_files import read_psf
 
-        scale = self.pixel_scale / self.psf_supersampling
-        return read_psf(Path(self.psf)).pixels if self.psf else hst_like(scale)
+        return read_psf(Path(self.psf)).pixels if self.psf else self.computed_psf()
 
 
 def cutout(
     settings: Cutouts, psf: Psf, population: Population, galaxy: Columns, random: Random
 ) -> Columns:
     """The `image`, `noise` and `psf` of one galaxy, whose columns have one row of true values."""
-    drawn = {k: draw(getattr(settings, k), random, 1) for k in (*CONDITIONS, "axis_ratio", "shear")}
+    drawn = {
+        k: draw(getattr(settings, k), random, 1)
+        for k in (*settings.conditions, "axis_ratio", "shear")
+    }
     cosmology, scale = population.model.cosmology, settings.pixel_scale
     kpc, sigma_crit = cosmology.lensing_scales(galaxy["z_lens"], galaxy["z_source"])
     size = galaxy["r_eff"] * kpc

@@ -1,14 +1,15 @@
 """A config for anyone's simulator."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from sbi_lens.analyses.calibration_settings import Calibration
 from sbi_lens.analyses.custom.simulator import Function, FunctionSimulator, Name
 from sbi_lens.inference.priors import Prior, Variable
-from sbi_lens.neural.training_settings import Architecture, Schedule
-from sbi_lens.runtime.settings import Settings
+from sbi_lens.inference.sampling_settings import Sampling
+from sbi_lens.neural.training_settings import Architecture, Density, Schedule, Target
+from sbi_lens.runtime.settings import Settings, off_by_default
 from sbi_lens.runtime.simulator import MAX_MOCKS, Purpose
 
 
@@ -21,6 +22,22 @@ class CustomTraining(Architecture, Schedule):
     width: int = Field(128, ge=8, le=2048)
     depth: int = Field(2, ge=1, le=16)
     components: int = Field(4, ge=1, le=64)
+    density: Density = "flow"
+    target: Target = off_by_default("posterior")
+    given: tuple[str, ...] = off_by_default(())  # outputs that a likelihood takes as known
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mixture_if_components(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "components" in values:
+            return {"density": "mixture"} | values
+        return values
+
+    @model_validator(mode="after")
+    def _check_given(self) -> Self:
+        if self.given and self.target != "likelihood":
+            raise ValueError('given is for target = "likelihood"')
+        return self
 
 
 class CustomConfig(Settings):
@@ -30,6 +47,7 @@ class CustomConfig(Settings):
     code: Function = Field(alias="simulator")
     prior: dict[Name, Variable]
     training: CustomTraining = CustomTraining()
+    sampling: Sampling = off_by_default(Sampling())
     calibration: Calibration | None = None
 
     model_config = Settings.model_config | {"serialize_by_alias": True}

@@ -16,7 +16,7 @@ from pydantic import Field, field_serializer
 
 from sbi_lens.errors import InputError
 from sbi_lens.inference.priors import Prior, Variable
-from sbi_lens.runtime.columns import Columns, concatenate, take, to_device
+from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take, to_device
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.settings import Settings
 from sbi_lens.runtime.simulator import failed
@@ -64,6 +64,22 @@ class FunctionSimulator(Function):
                 return outputs | truth
         raise InputError(f"{self._name} failed for {_MOST_FAILURES} draws from the prior in a row.")
 
+    def population(self, values: dict[str, float], n: int, random: Random) -> Columns:
+        """n rows that did not fail, all with these parameters."""
+        fixed = FunctionSimulator(
+            **{k: getattr(self, k) for k in Function.model_fields},
+            purpose=self.purpose,
+            parameters=dict(values),
+        )
+        parts, made = list[Columns](), 0
+        while made < n:
+            if len(parts) * self.batch_size > _MOST_FAILURES * (made + 1):
+                raise InputError(f"{self._name} nearly always fails at {values}.")
+            mocks = fixed(random)
+            parts.append(take(mocks, ~failed(mocks)))
+            made += n_rows(parts[-1])
+        return take(concatenate(parts), slice(n))
+
     def __call__(self, random: Random) -> Columns:
         truth, parts = self._draw(random, self.batch_size)
         usual = {name: values for name, values in self.example.items() if name not in truth}
@@ -91,7 +107,8 @@ class FunctionSimulator(Function):
             name: free.quantile(Random(seeds[0], name).uniform(n))
             for name, free in prior.free.items()
         }
-        values = prior.complete(drawn)
+        values = prior.complete({"": torch.zeros(n, dtype=torch.float64)} | drawn)
+        del values[""]  # which gave the number of rows, should nothing be drawn
         if self.batched:
             parts = [self._call({k: v.numpy().copy() for k, v in values.items()}, seeds[1], n)]
         else:

@@ -8,14 +8,15 @@ from pydantic import Field, model_validator
 from sbi_lens.analyses.calibration_settings import Calibration
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.data.psf import hst_like
 from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
 from sbi_lens.imaging.mocks.instrument import Instrument
+from sbi_lens.imaging.mocks.realism import Realism
 from sbi_lens.imaging.mocks.simulator import ImageSimulator, Universe
 from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.io.mock_images import image_simulator
 from sbi_lens.io.run_layout import fit_name
 from sbi_lens.neural.training_settings import Architecture, Schedule
-from sbi_lens.runtime.settings import Settings
+from sbi_lens.runtime.settings import Settings, off_by_default
 from sbi_lens.runtime.simulator import MAX_MOCKS, Purpose
 
 # The other defaults are priors for a fit: far too wide to draw mocks from.
@@ -36,8 +37,8 @@ class ImageTraining(Architecture, Schedule):
     epochs: int = Field(1, ge=1)
     batch_size: int = Field(128, ge=16)
     learning_rate: float = Field(0.003, gt=0)
-    width: int = Field(384, ge=8, le=2048)
-    components: int = Field(1, ge=1, le=64)
+    width: int = Field(256, ge=8, le=2048)
+    components: int = Field(3, ge=1, le=64)
 
 
 class ImageFitOptions(Settings):
@@ -57,6 +58,7 @@ class ImageConfig(Settings):
     prior: ScenePrior = ScenePrior()
     sampling: LensSampling = LensSampling()
     instrument: Instrument = Instrument()
+    realism: Realism | None = off_by_default(None)
     survey: ImageSurvey = ImageSurvey()
     training: ImageTraining | None = None
     calibration: Calibration | None = Field(None, exclude_if=lambda value: value is None)
@@ -93,13 +95,12 @@ class ImageConfig(Settings):
 
             psf = read_psf(Path(self.instrument.psf)).pixels
         else:
-            psf = hst_like(self.instrument.pixel_scale / self.instrument.psf_supersampling)
-        return ImageSimulator(
-            purpose=purpose,
-            scenes=ScenePrior(**given),
-            universe=Universe(
-                **{name: getattr(self.survey, name) for name in Universe.model_fields}
-            ),
-            instrument=self.instrument,
-            psf=psf.tolist(),
-        )
+            psf = self.instrument.computed_psf()
+        parts: dict[str, Any] = {
+            "purpose": purpose,
+            "scenes": ScenePrior(**given),
+            "universe": Universe(**{k: getattr(self.survey, k) for k in Universe.model_fields}),
+            "instrument": self.instrument,
+            "psf": psf.tolist(),
+        }
+        return image_simulator(parts | ({"realism": self.realism} if self.realism else {}))

@@ -30,7 +30,7 @@ _LEADING += ["arc_snr", "n_satellites", "seconds"]
 _GIVEN = ("kappa_ext_err", "sigma_v_err")
 # Columns that not every fit has. A name is taken, or free, whatever became of the lenses.
 _SOMETIMES = ["quasar", "bands", "light_q", "ess", "mcmc", "counter_image_snr", "n_neighbours"]
-_SOMETIMES += ["noise_scale", "noise_correlation", "light"]
+_SOMETIMES += ["noise_scale", "noise_correlation", "light", "method", "novelty"]
 _SOMETIMES += [
     name + end
     for name in ("e1", "e2", "gamma1", "gamma2", "center_x", "center_y", "h0_offset")
@@ -55,9 +55,9 @@ def joint_result(
     """
     alone, sheet = SingleLens(settings.model), any(lens.has_dispersion for lens in evidence)
     lenses = [dict(lens.values) for lens in evidence]
-    for row, lens in enumerate(lenses):
-        distance = evidence[row].distance
-        if distance and not alone.allows(distance, sheet):
+    for lens, own in zip(lenses, alone.estimates(evidence, sheet), strict=True):
+        lens |= own or {}
+        if own is None:
             lens["status"] = (
                 f"outside the prior: its delays imply no H0 in {settings.model.h0}. Check their "
                 "signs and units"
@@ -65,10 +65,6 @@ def joint_result(
             lens |= {
                 name: math.nan for name in lens if name.endswith("_err") and name not in _GIVEN
             }
-        elif distance:
-            own = {"h0": alone.h0(distance)} if alone.allows(distance) else {}
-            for name, values in ({"ddt": distance.percentiles()} | own).items():
-                lens |= {name: values[1], f"{name}_err": (values[2] - values[0]) / 2}
     for row, sigma in _strays(lenses).items():
         lenses[row]["status"] = (
             f"outlier: its H0 lies {sigma:.0f} sigma from that of the other lenses. Check its "
@@ -149,7 +145,7 @@ def check_sheet(model: ImageModel, dispersions: bool, distances: bool) -> None:
 def _idle_keys(used: list[Evidence], posterior: Posterior, model: ImageModel) -> list[str]:
     """Those of a config that these lenses gave no use."""
     dispersions, distances = any(lens.has_dispersion for lens in used), "h0" in posterior.draws
-    modelled = any(lens.draws for lens in used)
+    modelled = any(lens.prior for lens in used)
     active = {"population", *model.of_population()} if modelled else set()
     active |= {*("anisotropy", *model.of_dispersions) * dispersions, *["h0"] * distances}
     active |= {*EXPANSION * (distances or dispersions)}

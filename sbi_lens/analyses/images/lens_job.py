@@ -22,7 +22,7 @@ from sbi_lens.imaging.data.observation import Observation
 from sbi_lens.imaging.fit.fitter import LensFitter
 from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.mass_prior import USUAL
-from sbi_lens.imaging.fit.settings import Method
+from sbi_lens.imaging.model.lenstronomy import as_keywords, to_lenstronomy
 from sbi_lens.imaging.model.scene import turned
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.inference.results import OK
@@ -30,7 +30,6 @@ from sbi_lens.io import dispersions
 from sbi_lens.io.cutouts import open_lens
 from sbi_lens.io.fits_files import split_extension
 from sbi_lens.io.image_catalogue import FILES
-from sbi_lens.io.lenstronomy import as_keywords, to_lenstronomy
 from sbi_lens.runtime.blocks import Receipt
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.devices import torch_threads
@@ -38,7 +37,7 @@ from sbi_lens.runtime.random import Random
 
 UNREADABLE = "unreadable"
 _MODEL = 3  # raised when a change to the fit makes earlier lenses unlike new ones
-_PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *dispersions.LIMITS)
+PASSED_ON = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err", *dispersions.LIMITS)
 _LISTED = ("theta_e", "gamma", "e1", "e2", "gamma1", "gamma2", "center_x", "center_y")
 _RENAMED = {"r_eff": "light_radius", "magnitude": "light_mag"}
 
@@ -48,7 +47,6 @@ Lens = Mapping[str, Any]
 @dataclass(frozen=True)
 class LensJob:
     settings: ImageConfig
-    method: Method
     networks: ImageNetworks
     files: LensFiles
     device: torch.device
@@ -69,7 +67,6 @@ class LensJob:
         settings, arrays, start = self.settings, Columns(), time.process_time()
         fitter = LensFitter(
             self.networks,
-            self.method,
             settings.prior,
             settings.model,
             settings.sampling,
@@ -87,7 +84,7 @@ class LensJob:
         except Exception as error:
             receipt = {"status": f"failed: {type(error).__name__}: {error}"}
         self.files.write(lens["row"], arrays)
-        values = {name: lens[name] for name in _PASSED_ON} | receipt.get("values", {})
+        values = {name: lens[name] for name in PASSED_ON} | receipt.get("values", {})
         values["seconds"] = round(time.process_time() - start, 2)
         receipt["values"] = {
             k: v for k, v in values.items() if isinstance(v, str) or math.isfinite(v)
@@ -111,7 +108,7 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
         for number, (_, pictures) in enumerate(fit.bands)
         for name, values in pictures.items()
     }
-    receipt: Receipt = {"status": fit.status, "bands": [_geometry(band) for band, _ in fit.bands]}
+    receipt: Receipt = {"status": fit.status, "bands": [geometry(band) for band, _ in fit.bands]}
     if not fit.draws:
         return receipt, arrays
     lead, fitted = fit.bands[0][0], [band.origin.band for band, _ in fit.bands]
@@ -123,7 +120,11 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
         "light": "sersic" if "host_mag" in best else "flexible",
     }
     values |= fit.diagnostics | ({"bands": " ".join(fitted)} if any(fitted) else {})
-    receipt["values"] = values | _medians(draws, errors=fit.status == OK)
+    found = listed({name: column[None] for name, column in draws.items()})
+    receipt["values"] = values | {
+        k: v.item() if fit.status == OK or not k.endswith("_err") else math.nan
+        for k, v in found.items()
+    }
     if fit.status == OK:  # the draws of a wrong model would only say how sure it is
         arrays |= {f"draw.{name}": column.float() for name, column in draws.items()}
     if fit.status == OK and "ddt_model" in draws:
@@ -132,26 +133,32 @@ def _describe(fit: LensFit, seen: Observation, lens: Lens) -> tuple[Receipt, Col
     if fit.prior:
         receipt["prior"] = fit.prior.model_dump(mode="json", include={*USUAL, "theta_e"})
     if all(column.isfinite().all() for column in best.values()):
-        receipt["lenstronomy"] = to_lenstronomy(best, lead)
+        receipt["lenstronomy"] = to_lenstronomy(best, lead.origin, lead.file_zero_point)
         for part, gaussians in fit.gaussians.items():
             arrays |= {f"{part}.{k}": v.float() for k, v in as_keywords(gaussians, lead).items()}
     return receipt, arrays
 
 
-def _medians(draws: Columns, errors: bool) -> dict[str, float]:
+def listed(draws: Columns) -> Columns:
+    """The medians and errors of lenses.csv, from draws of the shape (lens, draw)."""
+
     def axis_ratio(prefix: str) -> torch.Tensor:
         size = torch.hypot(draws[f"{prefix}e1"], draws[f"{prefix}e2"])
         return (1 - size) / (1 + size)
 
-    listed = {name: draws[_RENAMED.get(name, name)] for name in (*_LISTED, *_RENAMED)}
-    values = {}
-    for name, column in (listed | {"q": axis_ratio("")}).items():
-        lower, values[name], upper = np.percentile(column, PERCENTILES).tolist()
-        values[f"{name}_err"] = (upper - lower) / 2 if errors else math.nan
-    return values | {"light_q": float(axis_ratio("light_").median())}
+    columns = {name: draws[_RENAMED.get(name, name)] for name in (*_LISTED, *_RENAMED)}
+    columns |= {"q": axis_ratio(""), "light_q": axis_ratio("light_")}
+    ranked = np.sort(torch.stack(list(columns.values())).cpu().numpy())
+    places = np.array(PERCENTILES) / 100 * (ranked.shape[2] - 1)
+    below, above = (
+        torch.from_numpy(ranked[..., f(places).astype(int)]) for f in (np.floor, np.ceil)
+    )
+    lower, median, upper = below.lerp(above, below.new_tensor(places % 1)).unbind(2)
+    errors = zip(list(columns)[:-1], (upper - lower) / 2, strict=False)
+    return dict(zip(columns, median, strict=True)) | {f"{name}_err": x for name, x in errors}
 
 
-def _geometry(band: Cutout) -> dict[str, Any]:
+def geometry(band: Cutout) -> dict[str, Any]:
     """How its pictures lie: on the sky, and along the pixels of the leading band."""
     origin, registration = band.origin, band.registration
     return {

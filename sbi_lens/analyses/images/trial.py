@@ -1,5 +1,6 @@
 """A mock survey of images, fitted lens by lens and then jointly."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
 from sbi_lens.analyses.trial import DRAWS, Trial, one_draw, receipt
 from sbi_lens.cosmography.distances import Distance
 from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.gaussian_lenses import GaussianLens, GaussianLenses, as_gaussians
 from sbi_lens.cosmography.hubble import SingleLens
 from sbi_lens.cosmography.hyper import EXPANSION
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
@@ -24,11 +26,15 @@ from sbi_lens.imaging.mocks.cutouts import mock_cutout, mock_values
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.imaging.model.scene import SHAPES
 from sbi_lens.imaging.model.scene_prior import Modulus
+from sbi_lens.imaging.network.marks import mock_marks
+from sbi_lens.imaging.network.posterior import NetworkFitter, batch_size
+from sbi_lens.imaging.network.stamps import mock_stamps
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.inference.priors import Prior, TruncatedNormal, bounds
 from sbi_lens.inference.results import OK
 from sbi_lens.runtime.blocks import Receipt
-from sbi_lens.runtime.columns import n_rows, split
+from sbi_lens.runtime.columns import Columns, n_rows, split, take, to_device
+from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.simulator import simulate_rows
 
@@ -54,34 +60,27 @@ class ImageTrial(Trial):
         if self.mocks is None:
             simulator, truth = _drawn_universe(simulator, settings, random)
         networks = ImageNetworks.with_own(self.estimator_file, self.device)
-        fitter = LensFitter(networks, self.options.method, settings.prior, model, settings.sampling)
         mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
         rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")
-        alone, scenes = SingleLens(model), list(split(mocks, 1))
         lenses = {name: np.full((3, n_rows(mocks)), np.nan) for name in ("theta_e", "gamma")}
-        evidence, statuses = dict[int, Evidence](), [""] * len(scenes)
-
-        def fit_lens(row: int, factor: int) -> None:
-            seen = Observation((mock_cutout(simulator, scenes[row]),))
-            try:
-                fit = replace(fitter, sampling=settings.sampling.times(factor))(seen, random)
-            except (RuntimeError, ValueError) as error:  # as in a survey, it stops no other lens
-                fit = LensFit(f"failed: {error}")
-            statuses[row] = fit.status
-            evidence.pop(row, None)
-            if fit.status != OK:
-                return
-            for name, found in lenses.items():
-                found[:, row] = _scored(fit.draws[name].numpy(), scenes[row][f"true_{name}"].item())
-            distance = Distance.of_lens(rows[row], fit.draws) if "ddt_model" in fit.draws else None
-            if not distance or alone.allows(distance, bool(simulator.universe.sigma_v_err)):
-                values = rows[row] | {"name": str(row + 1)}
-                evidence[row] = Evidence(values, distance, fit.draws, settings.prior)
-
-        wanting = list(range(len(scenes)))
+        evidence, statuses = dict[int, Evidence](), [""] * len(rows)
+        fit = _by_network if self.options.method == "neural" else _by_pixels
+        wanting, sheet = list(range(len(rows))), bool(simulator.universe.sigma_v_err)
         for factor in (1, *MORE_DRAWS):
-            for row in wanting:
-                fit_lens(row, factor)
+            sampled = settings.model_copy(update={"sampling": settings.sampling.times(factor)})
+            some = [rows[row] | {"name": str(row + 1)} for row in wanting]
+            chosen = take(mocks, torch.tensor(wanting, device=self.device))
+            fits = list(fit(networks, sampled, simulator, chosen, some, random))
+            allowed = SingleLens(model).estimates([lens for _, lens, _ in fits], sheet)
+            for row, (status, lens, draws), own in zip(wanting, fits, allowed, strict=True):
+                statuses[row] = status
+                evidence.pop(row, None)
+                if statuses[row] != OK:
+                    continue
+                for name, found in lenses.items():
+                    found[:, row] = _scored(draws[name].numpy(), mocks[f"true_{name}"][row].item())
+                if own is not None:
+                    evidence[row] = lens
             try:
                 posterior = fit_jointly(
                     [*evidence.values()], model, settings.prior.gamma, random, DRAWS
@@ -100,6 +99,45 @@ class ImageTrial(Trial):
         return receipt(
             _moments(simulator) | dict(simulator.universe) | truth, posterior, lenses, statuses
         )
+
+
+def _by_pixels(
+    networks: ImageNetworks,
+    settings: ImageConfig,
+    simulator: ImageSimulator,
+    mocks: Columns,
+    rows: list[dict],
+    random: Random,
+) -> Iterator[tuple[str, Evidence, Columns]]:
+    """Each lens's status, what it says to the joint fit, and its draws."""
+    fitter = LensFitter(networks, settings.prior, settings.model, settings.sampling)
+    for values, mock in zip(rows, split(mocks, 1), strict=True):
+        try:
+            fit = fitter(Observation((mock_cutout(simulator, mock),)), random)
+        except (RuntimeError, ValueError) as error:  # as in a survey, it stops no other lens
+            fit = LensFit(f"failed: {error}")
+        timed = fit.status == OK and "ddt_model" in fit.draws
+        distance = Distance.of_lens(values, fit.draws) if timed else None
+        yield fit.status, Evidence(values, distance, fit.draws, settings.prior), fit.draws
+
+
+def _by_network(
+    networks: ImageNetworks,
+    settings: ImageConfig,
+    simulator: ImageSimulator,
+    mocks: Columns,
+    rows: list[dict],
+    random: Random,
+) -> Iterator[tuple[str, Evidence, Columns]]:
+    fitter = NetworkFitter(networks(simulator.scenes.quasar), settings.prior, settings.model)
+    values = iter(rows)
+    for part in split(mocks, batch_size(random.device)):
+        fits = fitter(mock_stamps(simulator, part), marks := mock_marks(simulator, part))
+        draws = to_device(fits.draws, CPU)
+        among = GaussianLenses(as_gaussians(draws, marks["delays"].norm(dim=1).cpu()), fits.prior)
+        for row, status in enumerate(fits.statuses):
+            lens = Evidence.of_network(next(values), GaussianLens(among, row))
+            yield status, lens, {name: draws[name][row] for name in ("theta_e", "gamma")}
 
 
 def _drawn_universe(

@@ -18,10 +18,17 @@ FWHM = math.sqrt(8 * math.log(2))  # of a Gaussian, in sigma
 SHARED_WIDENING = 5.0
 _NEAR_NYQUIST, _WELL_SAMPLED = 0.42, 0.08  # cycles a sample; the most left there without harm
 
-# HST's aperture, and the band of WFC3's F160W filter, in metres.
-_DIAMETER, _OBSCURED, _VANE_WIDTH = 2.4, 0.33, 0.026
-_WAVELENGTHS = np.linspace(1.42e-6, 1.66e-6, 5)
-_PUPIL_SAMPLES, _FINEST_STEP, _REACH = 192, 0.03, 2.56
+_PUPIL_SAMPLES, _FINEST_STEP, _VANE_WIDTH = 192, 0.03, 0.026  # a count; arcsec; metres
+
+
+@dataclass(frozen=True)
+class Mirror:
+    diameter: float  # metres
+    obscured: float  # a share of that
+    vanes: int  # straight across it, each giving two spikes
+    shortest: float  # wavelength, in microns
+    longest: float
+    reach: float  # of the PSF's stamp, in arcsec
 
 
 @dataclass(frozen=True)
@@ -133,18 +140,29 @@ def blur(kernel: Tensor, fwhm: Tensor) -> Tensor:
 
 
 def hst_like(pixel_scale: float) -> np.ndarray:
-    """Diffraction by an obscured mirror with four diagonal vanes, averaged over each pixel."""
-    across = _DIAMETER * ((np.arange(_PUPIL_SAMPLES) + 0.5) / _PUPIL_SAMPLES - 0.5)
-    u, v = across[None], across[:, None]
-    radius = np.hypot(u, v) / (_DIAMETER / 2)
-    vanes = np.minimum(abs(u - v), abs(u + v)) < _VANE_WIDTH / math.sqrt(2)
-    pupil = (radius < 1) & (radius > _OBSCURED) & ~vanes
+    """That of WFC3 in F160W."""
+    return diffraction(Mirror(2.4, 0.33, 2, 1.42, 1.66, 2.56), pixel_scale)
 
-    size, fine = 2 * round(_REACH / pixel_scale) + 1, math.ceil(pixel_scale / _FINEST_STEP)
+
+def diffraction(mirror: Mirror, pixel_scale: float) -> np.ndarray:
+    """By an obscured round mirror with vanes, averaged over each pixel."""
+    across = mirror.diameter * ((np.arange(_PUPIL_SAMPLES) + 0.5) / _PUPIL_SAMPLES - 0.5)
+    u, v = across[None], across[:, None]
+    radius = np.hypot(u, v) / (mirror.diameter / 2)
+    turns = np.pi * (np.arange(mirror.vanes)[:, None, None] + 0.5) / mirror.vanes
+    vanes = (abs(u * np.sin(turns) - v * np.cos(turns)) < _VANE_WIDTH / 2).any(0)
+    lengths = 1e-6 * np.linspace(mirror.shortest, mirror.longest, 5)[:, None, None]
+    pupil = (radius < 1) & (radius > mirror.obscured) & ~vanes
+
+    finest = 1e-6 * mirror.shortest / (4 * mirror.diameter * ARCSEC)
+    size, fine = (
+        2 * round(mirror.reach / pixel_scale) + 1,
+        math.ceil(pixel_scale / min(finest, _FINEST_STEP)),
+    )
     angles = (np.arange(size * fine) - (size * fine - 1) / 2) * pixel_scale / fine * ARCSEC
     # The pupil is even along both axes, so its transform needs only cosines.
-    waves = np.cos(2 * np.pi * angles[:, None] * across / _WAVELENGTHS[:, None, None])
-    light = ((waves @ pupil @ waves.mT / _WAVELENGTHS[:, None, None]) ** 2).sum(0)
+    waves = np.cos(2 * np.pi * angles[:, None] * across / lengths)
+    light = ((waves @ pupil @ waves.mT / lengths) ** 2).sum(0)
     taper = np.pad(tukey(size - 2, 0.25), 1)
     pixels = light.reshape(size, fine, size, fine).sum((1, 3)) * np.outer(taper, taper)
     return (pixels / pixels.sum()).round(10)

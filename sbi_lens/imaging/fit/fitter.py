@@ -1,6 +1,6 @@
 """One lens's bands to its posterior, with a verdict: chooses the source and the light to fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.mass_prior import with_small_lenses
 from sbi_lens.imaging.fit.peaks import shows_quasar, stars_in
 from sbi_lens.imaging.fit.quasar.fit import fit_quasar
-from sbi_lens.imaging.fit.settings import LensSampling, Method, Tolerances
+from sbi_lens.imaging.fit.settings import LensSampling, Tolerances
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
@@ -29,7 +29,6 @@ _IMAGES_WITHIN = 2.5  # Einstein radii
 @dataclass(frozen=True)
 class LensFitter:
     estimator: Callable[[bool], Any]  # the network for lenses with a quasar, or without
-    method: Method
     prior: ScenePrior
     tolerances: Tolerances
     sampling: LensSampling
@@ -41,16 +40,13 @@ class LensFitter:
         if not bands:
             return LensFit(f"no data: fewer than {_LEAST_PIXELS} pixels are usable. Check the mask")
         observation = replace(observation, bands=bands)
-        # A quasar is led by one band: that of its positions, or else the sharpest.
-        cutout = min(bands, key=lambda b: (not _placed(b), b.psf.core_sigma * b.pixel_scale))
-        if cutout.quasar is not None or _placed(cutout) or not self.prior.quasar:
-            quasar = _placed(cutout) if cutout.quasar is None else cutout.quasar
+        cutout = leading_band(bands)
+        if (quasar := stated_quasar(cutout, self.prior)) is not None:
             return self._fit(observation, cutout, quasar, random)
         if not shows_quasar(cutout):
             return self._fit(observation, cutout, False, random)
         first = self._fit(observation, cutout, True, random)
-        # The network alone hardly judges the pixels, and so could not tell the two apart.
-        if first.status == OK or self.method == "neural":
+        if first.status == OK:
             return first
         second = self._fit(observation, cutout, False, random)
         if first.status.startswith(verdict.NO_QUASAR):
@@ -75,8 +71,20 @@ class LensFitter:
 
         prior = with_small_lenses(prior) if prior.quasar else prior
         network = self.estimator(prior.quasar)
-        fitter = SersicFitter(network, self.method, prior, self.tolerances, self.sampling)
+        fitter = SersicFitter(network, prior, self.tolerances, self.sampling)
         return replace(fitter(cutout, guess, random), prior=prior)
+
+
+def leading_band(bands: Sequence[Cutout]) -> Cutout:
+    """That of a quasar's positions, or else the sharpest."""
+    return min(bands, key=lambda b: (not _placed(b), b.psf.core_sigma * b.pixel_scale))
+
+
+def stated_quasar(cutout: Cutout, prior: ScenePrior) -> bool | None:
+    """None if only its pixels can tell."""
+    if cutout.quasar is not None:
+        return cutout.quasar
+    return None if prior.quasar and not _placed(cutout) else _placed(cutout)
 
 
 def _sets_images_aside(galaxy: LensFit) -> bool:

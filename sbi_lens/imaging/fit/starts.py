@@ -95,7 +95,7 @@ def with_amplitudes(cutout: Cutout, scene: Columns, noise: Tensor) -> Columns:
 
 def likeliest_draw(cutout: Cutout, guide: Guide, random: Random) -> Columns:
     """Of some draws of a lens without a quasar, the one whose arcs best match the pixels."""
-    scenes = guide.scenes(random.normal(_DRAWS, len(guide.mean)).double())
+    scenes = guide.scenes(random.normal(_DRAWS, guide.size).double())
     scenes |= as_columns("image", solve(scenes)[0][:, :MAX_IMAGES])
     noise = PixelNoise(torch.hypot(cutout.noise, 0.1 * cutout.image))
     chi2 = sersic_likelihood(cutout, noise).solve(scenes).chi2
@@ -112,10 +112,10 @@ def with_source_images(scene: Columns) -> Columns:
 
 def _through(guide: Guide, points: Tensor, weights: Tensor) -> tuple[Columns, Tensor]:
     """For each row of weights, the guide's likeliest scene with images there, and its chi2."""
-    size = len(guide.mean)
-    eye = torch.eye(size).to(guide.mean)
+    size = guide.size
+    eye = torch.eye(size, dtype=torch.float64, device=points.device)
     nudges = torch.cat([eye[:1] * 0, 1e-4 * eye])
-    normal = guide.mean.new_zeros(len(weights), size)
+    normal = eye.new_zeros(len(weights), size)
     for step in range(_STEPS + 1):
         scenes = guide.scenes(_GUIDE_WIDENING * (normal[:, None] + nudges).flatten(0, 1))
         rays = quasar_rays(scenes | as_columns("image", points.expand(len(scenes["gamma"]), -1)))

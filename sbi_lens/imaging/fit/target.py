@@ -1,7 +1,6 @@
-"""The posterior density of one lens, from its pixels or from the network's summary of them."""
+"""The posterior density of one lens, from its pixels."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import Coordinates, within_limits
 from sbi_lens.imaging.fit.delays import Delays
-from sbi_lens.imaging.fit.guide import Guide
 from sbi_lens.imaging.fit.likelihood import AmplitudePrior, ImageLikelihood
 from sbi_lens.imaging.fit.magnitudes import (
     SHARED,
@@ -32,13 +30,18 @@ _UNSEEN = 20.0  # the signal to noise below which a predicted image may be absen
 
 
 @dataclass(frozen=True)
-class Target(ABC):
-    """The log density is minus half the squared `residuals`, plus the cheap `correction`."""
+class PixelTarget:
+    """The log density is minus half the squared `residuals`, plus the cheap `correction`.
+
+    The sky and the fluxes are solved for. A whole row is a point, and then their factors.
+    """
 
     cutout: Cutout
     coordinates: Coordinates
     astrometry: float
     delays: Delays | None
+    likelihood: ImageLikelihood
+    parities: Tensor | None = None  # if given, an image of the other parity is led across
     # Whether scenes that predict more images must be ruled out, which takes the solver.
     near_caustic: bool = field(default=False, kw_only=True)
 
@@ -66,17 +69,6 @@ class Target(ABC):
             terms["delays"] = self.delays.residuals(fermat_potentials(scene, rays))
         return terms
 
-    def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
-        """The log density less `correction`, and whole rows, which `scenes` takes."""
-        return -self.residuals(points).square().sum(1) / 2, points
-
-    def around(self, mode: Mode, normal: Tensor, random: Random) -> Tensor:
-        """Whole rows: the mode's, and then its Gaussian's for each row of unit normals."""
-        return torch.cat([mode.point[None], mode.point + normal @ mode.axes.T])
-
-    def scenes(self, rows: Tensor) -> tuple[Columns, Rays]:
-        return self.coordinates.scenes(rows)
-
     def correction(self, points: Tensor) -> Tensor:
         """Puts the true prior in place of its Gaussian."""
         scene, rays = self.coordinates.scenes(points)
@@ -85,20 +77,6 @@ class Target(ABC):
         if self.near_caustic:
             values[missing_images(self.cutout, scene).isfinite().any(1)] = -math.inf
         return values
-
-    @abstractmethod
-    def _data(self, scene: Columns, rays: Rays) -> Columns: ...
-
-    @abstractmethod
-    def _log_factor(self, scene: Columns, rays: Rays) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class PixelTarget(Target):
-    """The sky and the fluxes are solved for. A whole row is a point, and then their factors."""
-
-    likelihood: ImageLikelihood
-    parities: Tensor | None = None  # if given, an image of the other parity is led across
 
     @cached_property
     def _magnitudes(self) -> MagnitudePrior:
@@ -118,6 +96,7 @@ class PixelTarget(Target):
         return {"pixels": solution.residuals, "magnitudes": shared} | fluxes
 
     def marginal(self, points: Tensor, random: Random) -> tuple[Tensor, Tensor]:
+        """The log density less `correction`, and whole rows, which `scenes` takes."""
         scene, rays = self.coordinates.scenes(points)
         prior, anomalies = self._linearised(scene, rays)
         solution = self.likelihood.solve_under(within_limits(scene), prior._replace(least=None))
@@ -127,7 +106,8 @@ class PixelTarget(Target):
         return log_weight - cost / 2, torch.cat([points, factors], 1)
 
     def around(self, mode: Mode, normal: Tensor, random: Random) -> Tensor:
-        points = super().around(mode, normal, random)
+        """Whole rows: the mode's, and then its Gaussian's for each row of unit normals."""
+        points = torch.cat([mode.point[None], mode.point + normal @ mode.axes.T])
         scene, rays = self.coordinates.scenes(points)
         prior = self._linearised(scene, rays)[0]
         first = AmplitudePrior(*(part[:1] for part in prior if part is not None))
@@ -155,22 +135,6 @@ class PixelTarget(Target):
         if not self.quasar:
             return torch.zeros_like(scene["gamma"])
         return -rays.magnification.abs().log().sum(1)
-
-
-@dataclass(frozen=True)
-class NeuralTarget(Target):
-    guide: Guide
-    positions: Tensor
-    position_errors: Tensor
-
-    def _data(self, scene: Columns, rays: Rays) -> Columns:
-        miss = (point(scene, "image") - self.positions) / self.position_errors
-        network = self.guide.residuals(within_limits(scene))
-        return {"network": network, "positions": _flat(miss)}
-
-    def _log_factor(self, scene: Columns, rays: Rays) -> Tensor:
-        """The network has seen the images, so its density already holds their magnifications."""
-        return self.guide.covers(scene).log()
 
 
 def _flat(misses: Tensor) -> Tensor:

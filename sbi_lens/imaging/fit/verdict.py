@@ -1,14 +1,12 @@
 """Why a fitted lens cannot be trusted. Each function gives a status, or None."""
 
-import torch
 from scipy.stats import chi2
-from torch import Tensor
 from torch.special import ndtri
 
 from sbi_lens.imaging.data.cutout import Cutout, Unfit
 from sbi_lens.imaging.fit.coordinates import within_limits
 from sbi_lens.imaging.fit.refine import Model
-from sbi_lens.imaging.fit.target import Target
+from sbi_lens.imaging.fit.target import PixelTarget
 from sbi_lens.imaging.model.scene import point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.least_squares import Mode
@@ -20,7 +18,6 @@ CANNOT_MAKE = "a power law with shear cannot make these images"
 _DEEPER = "Try a deeper or a bluer image"
 _SIMPLE = "Check the PSF, and mask what Sersic light cannot fit"
 _FAINTEST_ARCS, _MOST_UNSURE = 15.0, 0.1  # signal to noise; the Einstein radius's relative error
-_NETWORK_ERROR = 0.1
 _RARE = 1e-6  # a good lens fails any one test this seldom
 _ODD = 1e-3
 _BEYOND_LIMIT, _PRIOR_TAIL = 4.0, 5.0  # sigma
@@ -39,17 +36,6 @@ def stop_at(fault: str | None) -> None:
 def pixel_fault(model: Model, allowed: float) -> str | None:
     if (misfit := model.misfit(allowed)) is not None:
         return f"poor fit: chi2 is {misfit:.2f} a pixel. {_SIMPLE}"
-    return None
-
-
-def gross_fault(cutout: Cutout, pulls: Tensor, allowed: float) -> str | None:
-    """For the network alone, whose model of a pixel is only ever good to several per cent."""
-    loose = pulls / torch.hypot(_NETWORK_ERROR * cutout.image / cutout.noise, pulls.new_ones(()))
-    if (misfit := float(loose[cutout.good].square().mean())) > allowed:
-        return (
-            f"poor fit: chi2 is {misfit:.2f} a pixel, even with {_NETWORK_ERROR:.0%} errors. Use "
-            "--method refined"
-        )
     return None
 
 
@@ -74,7 +60,7 @@ def count_fault(excess: float) -> str | None:
     )
 
 
-def constraint_fault(target: Target, mode: Mode) -> str | None:
+def constraint_fault(target: PixelTarget, mode: Mode) -> str | None:
     terms = target.terms(mode.point[None])
     for name, status in _CONSTRAINTS.items():
         if name in terms and _is_rare(float(terms[name].square().sum()), terms[name].numel()):

@@ -8,6 +8,8 @@ from sbi_lens.imaging.data.registration import Origin
 from sbi_lens.imaging.mocks.simulator import ImageSimulator, Universe
 from sbi_lens.runtime.columns import Columns
 
+MEASURED = ("z_lens", "z_source", "sigma_v", "sigma_v_err")
+
 
 def mock_cutout(simulator: ImageSimulator, mock: Columns) -> Cutout:
     """`mock` is one row."""
@@ -36,7 +38,6 @@ def mock_cutout(simulator: ImageSimulator, mock: Columns) -> Cutout:
 
 def mock_values(universe: Universe, mocks: Columns) -> dict[str, np.ndarray | float]:
     """The columns that a catalogue of these mocks would have, besides positions and delays."""
-    measured = ("z_lens", "z_source", "sigma_v", "sigma_v_err")
     common = ["kappa_ext_err", *["aperture_radius", "sigma_v_seeing"] * ("sigma_v" in mocks)]
-    values = {name: mocks[name].cpu().numpy() for name in measured if name in mocks}
+    values = {name: mocks[name].cpu().numpy() for name in MEASURED if name in mocks}
     return values | {"kappa_ext": 0.0} | {name: getattr(universe, name) for name in common}

@@ -1,6 +1,7 @@
 """Mock lenses: scenes, their images and delays, and noise-free pixels."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import ClassVar, Literal
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.psf import Psf, blur
-from sbi_lens.imaging.mocks.instrument import CONDITIONS, Instrument
+from sbi_lens.imaging.mocks.instrument import Instrument
 from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.imaging.model.scene import as_columns, fermat_potentials, quasar_rays, solve
 from sbi_lens.imaging.model.scene_prior import ScenePrior
@@ -69,6 +70,8 @@ class ImageSimulator(Settings):
         **dict.fromkeys(("true_dt", "true_magnification"), ("quasar_image",)),
     }
 
+    camera_kind: ClassVar[Callable[..., Camera]] = Camera
+
     kind: Literal["images"] = "images"
     purpose: str
     scenes: ScenePrior
@@ -90,9 +93,11 @@ class ImageSimulator(Settings):
         if "quasar_mag" in scene:
             gain = scene["magnification"].abs().log() + scatter
             scene["image_mag"] = scene["quasar_mag"][:, None] - 2.5 / math.log(10) * gain
-        seen = {name: draw(getattr(instrument, name), random, n) for name in CONDITIONS}
+        seen = {name: draw(getattr(instrument, name), random, n) for name in instrument.conditions}
         varied = {} if isinstance(instrument.seeing, float) else {"seeing": seen["seeing"]}
-        pixels = _camera(self, random.device).render(scene | varied)
+        light, kept = self._dressed(scene, random)
+        camera = _camera(type(self).camera_kind, instrument, self.psf, random.device)
+        pixels, seen = camera.render(scene | varied | light), seen | kept
         pixels += (scene["background"] * instrument.sky_noise(seen))[:, None, None]
 
         z_lens = draw(universe.z_lens, random, n, above=_LEAST_Z_LENS)
@@ -134,13 +139,25 @@ class ImageSimulator(Settings):
         return seen | {f"true_{name}": values for name, values in scene.items()}
 
     def psf_in(self, seeing: float) -> Psf:
-        sharp = Psf.from_pixels(np.array(self.psf), self.instrument.psf_supersampling)
-        return sharp.blurred(seeing / self.instrument.pixel_scale)
+        return _blurred(self.instrument, self.psf, seeing)
 
     def psfs(self, seeing: Tensor) -> Tensor:
         """The kernel of each row."""
         samples = self.instrument.psf_supersampling / self.instrument.pixel_scale
         return blur(self.psf_in(0.0).kernel, samples * seeing)
+
+    def _sample(self, random: Random, n: int) -> Columns:
+        return self.scenes.sample(random, n)
+
+    def _dressed(self, scene: Columns, random: Random) -> tuple[Columns, Columns]:
+        """Further columns for the camera, and for the store."""
+        return {}, {}
+
+    def _timed(self, scene: Columns) -> Columns:
+        """Each image's `magnification`, and its `lag` behind the first in Fermat potential."""
+        rays = quasar_rays(scene)
+        arrival = fermat_potentials(scene, rays)
+        return {"magnification": rays.magnification, "lag": arrival - arrival[:, :1]}
 
     def _draw_lenses(self, random: Random) -> Columns:
         parts, drawn, kept = list[Columns](), 0, 0
@@ -152,7 +169,7 @@ class ImageSimulator(Settings):
                 )
             missing = self.batch_size - kept
             n = min(math.ceil(1.1 * missing * (drawn + 1) / (kept + 1)) + 16, 8 * missing + 256)
-            parts.append(self._select(self.scenes.sample(random, n)))
+            parts.append(self._select(self._sample(random, n)))
             drawn, kept = drawn + n, kept + n_rows(parts[-1])
         return take(concatenate(parts), slice(self.batch_size))
 
@@ -161,19 +178,25 @@ class ImageSimulator(Settings):
         scene = {name: values.double() for name, values in drawn.items()}
         images, number = solve(scene)
         scene |= as_columns("image", images[:, :MAX_IMAGES])
-        rays = quasar_rays(scene)
-        arrival = fermat_potentials(scene, rays)
-        scene |= {"magnification": rays.magnification, "lag": arrival - arrival[:, :1]}
+        scene |= self._timed(scene)
         bright = scene["magnification"].abs().nansum(1) > self.universe.min_magnification
         scene = take(scene, bright & ((number == 2) | (number == 4)))
         return {name: values.float() for name, values in scene.items()}
 
 
+def _blurred(instrument: Instrument, pixels: tuple, seeing: float) -> Psf:
+    sharp = Psf.from_pixels(np.array(pixels), instrument.psf_supersampling)
+    return sharp.blurred(seeing / instrument.pixel_scale)
+
+
 @lru_cache(maxsize=4)
-def _camera(simulator: ImageSimulator, device: torch.device) -> Camera:
-    instrument = simulator.instrument
-    psf = simulator.psf_in(instrument.seeing if isinstance(instrument.seeing, float) else 0.0)
-    return Camera(
+def _camera(
+    kind: Callable[..., Camera], instrument: Instrument, pixels: tuple, device: torch.device
+) -> Camera:
+    psf = _blurred(
+        instrument, pixels, instrument.seeing if isinstance(instrument.seeing, float) else 0.0
+    )
+    return kind(
         instrument.shape,
         instrument.pixel_scale,
         instrument.zero_point,

@@ -53,14 +53,24 @@ def solve(scene: Columns) -> tuple[Tensor, Tensor]:
     return images + point(scene, "center")[:, None], number
 
 
-def turned(scene: Columns, rotation: complex, mirrored: bool) -> Columns:
+def with_images(scene: Columns) -> Columns:
+    """With the images of the source's centre, and their magnitudes if that has a quasar."""
+    images, number = solve(scene)
+    scene = scene | as_columns("image", images[:, : int(number.median())].to(torch.complex64))
+    if "quasar_mag" not in scene:
+        return scene
+    gain = 2.5 * quasar_rays(scene).magnification.abs().log10()
+    return scene | {"image_mag": scene["quasar_mag"][:, None] - gain}
+
+
+def turned(scene: Columns, rotation: complex | Tensor, mirrored: bool | Tensor) -> Columns:
     """The scene after y changes sign, if it is mirrored, and then a turn by a unit number."""
     spins = {(f"{name}_x", f"{name}_y"): 1 for name in (*POINTS, "image")}
     spins |= dict.fromkeys(SHAPES.values(), 2)
     spins |= {pair: n for part in Mass.of(scene).components for pair, n in part.spins.items()}
     scene = dict(scene)
     for (first, second), spin in (entry for entry in spins.items() if entry[0][0] in scene):
-        moved = torch.complex(scene[first], -scene[second] if mirrored else scene[second])
+        moved = torch.complex(scene[first], (1 - 2 * mirrored) * scene[second])
         moved = moved * rotation**spin
         scene |= {first: moved.real.contiguous(), second: moved.imag.contiguous()}
     return scene

@@ -1,7 +1,7 @@
 """Magnitudes, and the elliptical Sersic profile of lenstronomy's SERSIC_ELLIPSE."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Sersic:
     index: Tensor
     e1: Tensor
     e2: Tensor
+    core: float = field(default=_CORE, kw_only=True)
 
     @property
     def _b(self) -> Tensor:
@@ -51,6 +52,6 @@ class Sersic:
         stretch = (1 - e1**2 - e2**2).rsqrt()
         u = linear(x, y, stretch * (1 - e1), -stretch * e2)
         v = linear(x, y, -stretch * e2, stretch * (1 + e1))
-        r_squared = u.mul_(u).addcmul_(v, v).clamp_(min=_CORE**2)
+        r_squared = u.mul_(u).addcmul_(v, v).clamp_(min=self.core**2)
         fall = power(r_squared, 0.5 / n, torch.log(b / math.log(2)) - radius.log() / n)
         return fall.neg_().add_((log_amplitude + b) / math.log(2)).clamp_(min=_FAINTEST).exp2_()

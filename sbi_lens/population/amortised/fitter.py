@@ -5,9 +5,9 @@ from collections.abc import Set
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from sbi_lens.errors import InputError
+from sbi_lens.inference.bias import moved, replicas_for, tilted
 from sbi_lens.inference.coreset import climb, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian
@@ -17,11 +17,10 @@ from sbi_lens.population.fitter import Found, Sieve, rows_where
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.measurements import unsure_sources
 from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
-from sbi_lens.population.neural import Tilt, replicas_for
 from sbi_lens.population.neural_fit import RANGE_DRAWS, check_range
 from sbi_lens.population.selection.normaliser import normalised, per_lens
 from sbi_lens.population.selection.settings import SelectionSettings
-from sbi_lens.population.surveys.bias import mean_gradient, moved
+from sbi_lens.population.surveys.bias import mean_gradient
 from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.population.weighted.fit import FUNNELS
 from sbi_lens.population.weighted.fitter import WeightedFitter
@@ -31,7 +30,7 @@ from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
 _SEARCHED_LENSES, _MANY_LENSES = 300, 5000
-_MOST_MOCKS, _ROUGH_MOCKS, _LEAST_REPLICAS = 600_000, 100_000, 6
+_MOST_MOCKS, _ROUGH_MOCKS = 600_000, 100_000
 _NORMALISER_DRAWS = 2**13
 _SUSPECT = 4.8  # sigma: a lens that surprises the networks this much goes to the exact nodes
 
@@ -53,7 +52,7 @@ class AmortisedFitter(WeightedFitter):
             networks.likelihood(lenses),
         )
         # The networks' bias grows as N, so with many lenses it is first removed roughly.
-        count = min(replicas_for(n), max(_MOST_MOCKS // n, _LEAST_REPLICAS))
+        count = replicas_for(n, _MOST_MOCKS)
         for mocks in (
             [0] * (n > _SEARCHED_LENSES) + [_ROUGH_MOCKS] * (n > _MANY_LENSES) + [count * n]
         ):
@@ -64,7 +63,7 @@ class AmortisedFitter(WeightedFitter):
             )
             mode = climb(likelihood if mocks else _thinned(likelihood), prior, mode)
         posterior = sample_through_coreset(likelihood, prior, mode, FUNNELS, self.sampling, random)
-        posterior = moved(posterior, prior, count, None)
+        posterior = moved(posterior, prior, count)
 
         log("Finding each lens's posterior")
         draws = self._draws(posterior, RANGE_DRAWS if n <= _MANY_LENSES else 2)
@@ -88,15 +87,9 @@ class AmortisedFitter(WeightedFitter):
         random: Random,
     ) -> Hierarchy:
         """Less the mean gradient over `count` mocks at the mode."""
-        prior, n, shared = self.prior, n_rows(lenses), whole.shared
-        slopes = mean_gradient(
-            networks.likelihood, shared, self.population, lenses, prior, mode.mean, count, random
-        )
-        point = torch.tensor(mode.mean, requires_grad=True)
-        values = prior.from_normal(point[None])
-        stretch = torch.autograd.grad([values[name].sum() for name in prior.free], point)[0]
-        bias = Tilt(prior, mode, n * slopes / stretch, n)
-        return replace(whole, shared=lambda values: shared(values).cpu() - bias(values))
+        parts = whole.shared, self.population, lenses, self.prior, mode.mean
+        gradient = mean_gradient(networks.likelihood, *parts, count, random)
+        return tilted(whole, self.prior, mode, gradient)
 
 
 def _thinned(likelihood: Hierarchy) -> Hierarchy:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from sbi_lens.inference.hierarchy import Hierarchy
-from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.selection.normaliser import Normaliser
@@ -58,16 +57,6 @@ def mean_gradient(
 def many_pairs(lenses: Columns) -> bool:
     """Whether what their asymmetries say of their structure adds up to a bias."""
     return int((lenses["asymmetry"] > 0).sum()) > FEW_LENSES
-
-
-def moved(posterior: Posterior, prior: Prior, copies: int, gradient: Tensor | None) -> Posterior:
-    """Against a catalogue's mean gradient; and widened by its noise, from this many copies."""
-    latent = prior.to_normal({name: torch.from_numpy(v) for name, v in posterior.draws.items()})
-    found = torch.lerp(latent.mean((0, 1)), latent, (1 + 1 / copies) ** 0.5)
-    if gradient is not None:
-        found = found - torch.atleast_2d(latent.flatten(0, 1).T.cov()) @ gradient
-    draws = prior.from_normal(found)
-    return Posterior({name: draws[name].numpy() for name in prior.free}, posterior.diagnostics)
 
 
 def _with_likely_limit(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sbi_lens.inference.bias import moved
 from sbi_lens.inference.hierarchy import NO_WEIGHT, Hierarchy
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.population.checks import Check
@@ -26,7 +27,7 @@ from sbi_lens.population.selection import comparison
 from sbi_lens.population.selection.draws import Typical
 from sbi_lens.population.selection.normaliser import per_lens
 from sbi_lens.population.slips import decimal_slips
-from sbi_lens.population.surveys.bias import many_pairs, mean_gradient, moved
+from sbi_lens.population.surveys.bias import many_pairs, mean_gradient
 from sbi_lens.population.surveys.checks import SURVEYS, predictive_checks
 from sbi_lens.population.weighted.fit import WeightedFit, adapt, fit_weighted, hierarchy, mode_of
 from sbi_lens.population.weighted.lens_posteriors import lens_posteriors

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from sbi_lens.imaging.data.cutout import Cutout
+from sbi_lens.imaging.data.registration import Origin
 from sbi_lens.imaging.model.mass import Mass
 from sbi_lens.imaging.model.scene import galaxy, point
 from sbi_lens.physics.light.sersic import counts
@@ -14,14 +15,10 @@ from sbi_lens.runtime.columns import Columns
 _KEYWORDS = {"flux": "amp", "width": "sigma", "x": "center_x", "y": "center_y"}
 
 
-def to_lenstronomy(scene: Columns, cutout: Cutout) -> dict[str, Any]:
+def to_lenstronomy(scene: Columns, origin: Origin, zero_point: float) -> dict[str, Any]:
     """`scene` is one row, in the frame of the results. Flexible light is left to `as_keywords`."""
-    origin = cutout.origin
     value: dict[str, Any] = {name: values[0].tolist() for name, values in scene.items()}
-    centre, zero_point = (
-        point(scene, "center").item(),
-        cutout.file_zero_point,
-    )
+    centre = point(scene, "center").item()
 
     def sersic(name: str, offset: str) -> dict[str, Any]:
         place = centre + point(scene, offset).item()

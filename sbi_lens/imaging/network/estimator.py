@@ -1,0 +1,249 @@
+"""The posterior of a scene given its pixels: a convolutional embedding and an sbi density."""
+
+import math
+from abc import abstractmethod
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from sbi_lens.imaging.mocks.instrument import Instrument
+from sbi_lens.imaging.mocks.simulator import ImageSimulator
+from sbi_lens.imaging.model.scene import as_columns, point
+from sbi_lens.imaging.model.scene_prior import ScenePrior
+from sbi_lens.imaging.network import latents
+from sbi_lens.imaging.network.polar import PolarEmbedding, in_rings, planes_of
+from sbi_lens.imaging.network.stamps import mock_stamps, rough_centres
+from sbi_lens.imaging.network.view import View
+from sbi_lens.inference.priors import bounds
+from sbi_lens.neural.estimator import Estimator
+from sbi_lens.neural.layers import residual_blocks
+from sbi_lens.neural.mixture import Mixture, SharpMixtureNetwork
+from sbi_lens.neural.novelty import Novelty
+from sbi_lens.neural.training_settings import Architecture
+from sbi_lens.runtime.columns import Columns, concatenate, split, to_device
+from sbi_lens.runtime.random import Random
+
+_RING, _USUAL_RING = 14.0, 1.1  # where a quasar's Einstein radius is put, in pixels; in arcsec
+# In training, views miss by a scatter that is drawn between these limits, so that a network can
+# mend a rough view and still learns nothing from a close one.
+_CENTRING = {False: (0.04, 4.0), True: (0.15, 5.0)}  # pixels of the view, without and with a quasar
+_ZOOMING = (0.05, 0.4)  # in ln
+_NOISE_ERROR = 0.2  # of a noise map, in ln
+_BLUR = 1e-4  # of every latent value, so that one which the prior fixes has a density too
+_BEYOND = 1.25  # a factor past the range of training that does no harm
+_LIGHT_WEIGHT = 0.1  # in the loss: light is measured well and matters little
+
+
+class Sight(NamedTuple):
+    """What a network makes of some stamps."""
+
+    view: View
+    parts: tuple[Mixture, ...]  # independent, over successive latent values
+    novelty: Tensor  # above 1 for a lens unlike the mocks
+
+
+class ImageEstimator(Estimator):
+    reads = "images"
+    looks = 2
+
+    def __init__(
+        self,
+        scenes: ScenePrior,
+        instrument: Instrument,
+        architecture: Architecture,
+        examples: Columns,
+    ) -> None:
+        super().__init__(architecture, examples)
+        self.scenes, self.instrument = scenes, instrument
+
+    @abstractmethod
+    def look(self, stamps: Columns, origin: Tensor, ring: Tensor) -> Sight:
+        """Around guesses at each lens's centre and Einstein radius."""
+
+    @abstractmethod
+    def scenes_of(self, latent: Tensor) -> Columns:
+        """In the view, from (lens, draw, value), or from the first part's values alone."""
+
+    @abstractmethod
+    def training_moments(self, pixel_scale: Tensor) -> tuple[Tensor, Tensor]:
+        """(lens, trait): the means and variances of `latents.traits` that it takes for granted."""
+
+    def knows(self, stamps: Columns, ring: Tensor) -> Tensor:
+        """Which lenses have about the size and the PSF of some that it was trained on."""
+        return torch.ones_like(ring, dtype=torch.bool)
+
+    def see(
+        self, stamps: Columns, origin: Tensor | None = None, ring: Tensor | None = None
+    ) -> Sight:
+        """Each look is aimed by the one before."""
+        origin = rough_centres(stamps) if origin is None else origin
+        ring = torch.full_like(origin.real, _USUAL_RING) if ring is None else ring
+        for _ in range(self.looks + self.scenes.quasar):
+            sight = self.look(stamps, origin, ring)
+            shares, means, _ = sight.parts[0]
+            likeliest = means.take_along_dim(shares.argmax(1)[:, None, None], 1)
+            found = sight.view.from_network(self.scenes_of(likeliest))
+            origin, ring = (
+                point(found, "center")[:, 0].to(torch.complex64),
+                found["theta_e"][:, 0].float(),
+            )
+        return sight
+
+    @property
+    def design(self) -> dict[str, Any]:
+        return super().design | {
+            "scenes": self.scenes.model_dump(mode="json"),
+            "instrument": self.instrument.model_dump(mode="json"),
+        }
+
+    @classmethod
+    def rebuild(cls, design: dict[str, Any], probes: Columns) -> Self:
+        scenes, instrument = ScenePrior(**design["scenes"]), Instrument(**design["instrument"])
+        return cls(scenes, instrument, Architecture(**design["architecture"]), probes)
+
+
+def training_examples(simulator: ImageSimulator, random: Random, mocks: Columns) -> Columns:
+    """Stamps with fresh noise, their true scenes, and views that miss those a little."""
+    n, mocks = len(mocks["noise_seed"]), to_device(mocks, random.device)
+    stamps = mock_stamps(simulator, mocks | {"noise_seed": random.seeds(n)})
+    scene = {name: mocks[f"true_{name}"] for name in latents.names(simulator.scenes.quasar)}
+    near, (pull_x, pull_y, pull_ring, pull_noise) = (
+        random.uniform(n).float() ** 3,
+        random.normal(4, n),
+    )
+    limits = (_CENTRING[simulator.scenes.quasar], _ZOOMING)
+    centring, zooming = (low * (high / low) ** near for low, high in limits)
+    ring = scene["theta_e"] * torch.exp(zooming * pull_ring)
+    miss = centring * _unit(stamps, ring, simulator.scenes.quasar) * torch.complex(pull_x, pull_y)
+    gain = torch.exp(_NOISE_ERROR * pull_noise)
+    stamps["pixels"].mul_(gain[:, None, None])
+    blur = _BLUR * random.normal(n, len(scene))
+    stamps["depth"] += 2.5 * gain.log10()
+    return (
+        stamps
+        | scene
+        | as_columns("origin", point(scene, "center") + miss)
+        | {"ring": ring, "blur": blur}
+    )
+
+
+class PolarEstimator(ImageEstimator):
+    """It has one density for the mass and what is tied to it, and one for the rest of the light."""
+
+    centre: Tensor
+    spread: Tensor
+    sums: Tensor
+
+    def __init__(
+        self,
+        scenes: ScenePrior,
+        instrument: Instrument,
+        architecture: Architecture,
+        examples: Columns,
+    ) -> None:
+        super().__init__(scenes, instrument, architecture, examples)
+        width, self.names = architecture.width, latents.names(scenes.quasar)
+        self.embedding = PolarEmbedding(width).to(memory_format=torch.channels_last)
+        self.hidden = residual_blocks(width, architecture.depth - 1)
+        self.densities = nn.ModuleList(
+            SharpMixtureNetwork(size, width, width, n, nn.Identity(), custom_initialization=True)
+            for size, n in (
+                (len(latents.MASS), architecture.components),
+                (len(self.names) - len(latents.MASS), 1),
+            )
+        )
+        latent = self._latent(examples, self._shown(examples, *_aim(examples))[0])
+        self.register_buffer("centre", latent.mean(0))
+        self.register_buffer("spread", latent.std(0))
+        self.register_buffer("sums", torch.zeros(3, len(latents.TRAITS), dtype=torch.float64))
+        self.novelty = Novelty(torch.eye(width))
+        self.ranges = {
+            k: [float(x) for x in examples[k].aminmax()] for k in ("pixel_scale", "psf_width")
+        }
+
+    def loss(self, columns: Columns) -> Tensor:
+        view, planes, conditions = self._shown(columns, *_aim(columns))
+        latent = (self._latent(columns, view) - self.centre) / self.spread
+        if self.training:  # a few held-out mocks would not give these closely enough
+            traits = latents.traits(columns).double()
+            self.sums += torch.stack([traits**power for power in range(3)]).sum(1)
+        mass, light = self._mixtures(self.embedding(planes, conditions))
+        own, rest = latent.tensor_split([len(latents.MASS)], 1)
+        return -mass.log_prob(own) - _LIGHT_WEIGHT * light.log_prob(rest)
+
+    def matrices(self) -> list[nn.Parameter]:
+        inner = [*self.embedding.named_parameters(), *self.hidden.named_parameters()]
+        return [w for name, w in inner if w.ndim in (2, 4) and not name.startswith("conditions")]
+
+    def finish(self, held_out: Columns) -> None:
+        parts = split(held_out, 256)
+        shown = (self._shown(part, point(part, "center"), part["theta_e"])[1:] for part in parts)
+        features = concatenate({"all": self.embedding(*each)} for each in shown)["all"]
+        self.novelty = Novelty(_alike(features).cpu()).to(features.device)
+
+    def look(self, stamps: Columns, origin: Tensor, ring: Tensor) -> Sight:
+        view, planes, conditions = self._shown(stamps, origin, ring)
+        features = self.embedding(planes, conditions)
+        return Sight(view, self._mixtures(features), self.novelty(_alike(features)))
+
+    def scenes_of(self, latent: Tensor) -> Columns:
+        size = latent.shape[-1]
+        values = torch.addcmul(self.centre[:size], latent, self.spread[:size])
+        return latents.decoded(
+            dict(zip(self.names, values.movedim(-1, 0).contiguous(), strict=False))
+        )
+
+    def training_moments(self, pixel_scale: Tensor) -> tuple[Tensor, Tensor]:
+        mean, square = self.sums[1:] / self.sums[0]
+        ratio = pixel_scale / self.ranges["pixel_scale"][0]
+        return latents.zoomed(mean.float(), (square - mean**2).float(), ratio)
+
+    def knows(self, stamps: Columns, ring: Tensor) -> Tensor:
+        (small, large), (sharp, blurred) = bounds(self.scenes.theta_e), self.ranges["psf_width"]
+        size = ring / stamps["pixel_scale"] * self.instrument.pixel_scale
+        known = (size > small) & (stamps["psf_width"] < _BEYOND * blurred)
+        if self.scenes.quasar:  # it is zoomed, so only its size beside the PSF's counts
+            return known & (size / stamps["psf_width"] < _BEYOND**2 * large / sharp)
+        return known & (size < large)
+
+    @property
+    def design(self) -> dict[str, Any]:
+        return super().design | {"layout": "polar", "ranges": self.ranges}
+
+    @classmethod
+    def rebuild(cls, design: dict[str, Any], probes: Columns) -> Self:
+        estimator = super().rebuild(design, probes)
+        estimator.ranges = design["ranges"]
+        return estimator
+
+    def _shown(self, stamps: Columns, origin: Tensor, ring: Tensor) -> tuple[View, Tensor, Tensor]:
+        unit = _unit(stamps, ring, self.scenes.quasar)
+        planes, turn, hand = planes_of(*in_rings(stamps, origin, unit))
+        zoom = unit / stamps["pixel_scale"]
+        conditions = torch.stack([2 * (stamps["psf_width"] / (4 * zoom)).log(), 2 * zoom.log()], 1)
+        dimming = 5 * zoom.log10() - stamps["depth"]
+        fields = (origin, unit, turn, hand, dimming)
+        return View(*(field[:, None] for field in fields)), planes, conditions
+
+    def _latent(self, examples: Columns, view: View) -> Tensor:
+        scene = view.to_network({name: examples[name][:, None] for name in self.names})
+        found = latents.encoded(scene)
+        return torch.cat([found[name] for name in self.names], 1) + examples["blur"]
+
+    def _mixtures(self, features: Tensor) -> tuple[Mixture, ...]:
+        hidden, densities = self.hidden(features), list[Any](self.densities)
+        return tuple(density.mixture(hidden) for density in densities)
+
+
+def _aim(examples: Columns) -> tuple[Tensor, Tensor]:
+    return point(examples, "origin"), examples["ring"]
+
+
+def _unit(stamps: Columns, ring: Tensor, quasar: bool) -> Tensor:
+    """Of the view's lengths. Faint arcs leave their size too unsure to be zoomed by it."""
+    return ring / _RING if quasar else stamps["pixel_scale"]
+
+
+def _alike(features: Tensor) -> Tensor:
+    return features * math.sqrt(features.shape[1]) / features.norm(dim=1, keepdim=True)
