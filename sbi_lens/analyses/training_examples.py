@@ -1,12 +1,14 @@
 """For each kind of simulator: its network, and the stream of examples that it learns from."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import batched
 from typing import Any
 
 import torch
 
+from sbi_lens.analyses.batches import in_batches_of
 from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.analyses.custom.simulator import SUCCEEDED
 from sbi_lens.errors import InputError
@@ -82,10 +84,9 @@ def fresh_examples(
 ) -> Examples:
     held_out = _held_out(simulator, prepare, seed)
     size = simulator.batch_size * -(-_LEAST_HELD_OUT // simulator.batch_size)
-    if batch_size >= size:  # such batches are meant for a GPU, which also simulates many at once
-        if isinstance(simulator, ImageSimulator | PopulationSimulator | SurveySimulator):
-            simulator = simulator.model_copy(update={"least_batch": _LARGE_BATCHES * batch_size})
-        size = _LARGE_BATCHES * batch_size
+    if batch_size >= size or device.type != "cpu":
+        size = max(_LARGE_BATCHES * batch_size, size)
+        simulator = in_batches_of(simulator, min(size, n))
 
     def block(index: int, random: Random) -> Columns:
         stop = min((index + 1) * size, n)
@@ -97,14 +98,15 @@ def fresh_examples(
 def stored_examples(
     store: Store, simulator: Simulator, prepare: Prepare, schedule: Schedule, seed: int
 ) -> Examples:
-    """Only one block is in memory at a time, or as many as make a batch."""
+    """Two blocks are in memory at a time, or twice as many as make a batch."""
     epochs = schedule.epochs
     least = -(-schedule.batch_size // store.attributes["block_rows"])
     if store.holds != "custom":
         parts = list(batched(range(store.n_blocks), least))
+        read = _reading_ahead(store, parts, epochs)
 
         def mocks(index: int, random: Random) -> Columns:
-            return prepare(random, concatenate(map(store.block, parts[index % len(parts)])))
+            return prepare(random, read(index))
 
         return Examples(mocks, len(parts) * epochs, _held_out(simulator, prepare, seed))
     # Such a simulator may be slow, its blocks small and its noise fixed: nothing is simulated.
@@ -114,14 +116,30 @@ def stored_examples(
     groups = list(batched(range(store.n_blocks), size))
     first = concatenate(map(store.block, groups[0]))
     kept = min(round(_HELD_OUT_SHARE * store.n_rows), n_rows(first) // 2, 4 * _LEAST_HELD_OUT)
+    read = _reading_ahead(store, groups, epochs)
 
     def block(index: int, random: Random) -> Columns:
-        group = groups[index % len(groups)]
-        rows = slice(kept if group is groups[0] else 0, None)
-        return prepare(random, take(concatenate(map(store.block, group)), rows))
+        return prepare(random, take(read(index), slice(0 if index % len(groups) else kept, None)))
 
     held_out = prepare(Random(seed, "held out"), take(first, slice(kept)))
     return Examples(block, len(groups) * epochs, held_out, repeat=epochs > 1)
+
+
+def _reading_ahead(
+    store: Store, groups: list[tuple[int, ...]], epochs: int
+) -> Callable[[int], Columns]:
+    """Gives a group of blocks by its turn, while a thread reads the next."""
+    reader, begun = ThreadPoolExecutor(1), dict[int, Future[Columns]]()
+
+    def read(turn: int) -> Columns:
+        for wanted in range(turn, min(turn + 2, epochs * len(groups))):
+            if wanted not in begun:
+                begun[wanted] = reader.submit(
+                    concatenate, map(store.block, groups[wanted % len(groups)])
+                )
+        return begun.pop(turn).result()
+
+    return read
 
 
 def _held_out(simulator: Simulator, prepare: Prepare, seed: int) -> Columns:

@@ -9,7 +9,7 @@ A dispersion goes as the factor's root, and so is linearised where the lens's ow
 
 import math
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,7 +62,8 @@ def hierarchy_of(evidence: list[Evidence], anisotropy: Anisotropy) -> Hierarchy:
         columns[name] = table = torch.zeros(len(evidence), kernels, *rest)
         for rows, values in given:  # spare kernels repeat the last, and have no weight
             padded = values[:, torch.arange(kernels).clamp(max=values.shape[1] - 1)]
-            table[(..., *(slice(n) for n in values.shape[2:]))][rows] = padded
+            corner: Any = (..., *map(slice, values.shape[2:]))
+            table[corner][rows] = padded
     columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = NO_WEIGHT
     apertures = columns["whitening"].shape[2] if "whitening" in columns else 1
     return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(evidence))

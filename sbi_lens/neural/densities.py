@@ -3,11 +3,11 @@
 import torch
 import zuko
 from sbi.neural_nets.estimators.base import ConditionalDensityEstimator
-from sbi.neural_nets.estimators.mixture_density_estimator import MixtureDensityEstimator
 from sbi.neural_nets.estimators.zuko_flow import ZukoFlow
 from torch import nn
 
 from sbi_lens.neural.layers import mixture_head, residual_blocks
+from sbi_lens.neural.mixture import MixtureDensity
 from sbi_lens.neural.training_settings import Architecture, Density
 
 _SPLINES, _BINS = 4, 8
@@ -18,7 +18,7 @@ def density(kind: Density, size: int, architecture: Architecture) -> Conditional
     width, shapes = architecture.width, (torch.Size([size]), torch.Size([architecture.width]))
     if kind == "mixture":
         mixture = mixture_head(size, width, architecture.depth, architecture.components)
-        return MixtureDensityEstimator(mixture, *shapes)
+        return MixtureDensity(mixture, *shapes)
     hidden, context = [max(width // 2, 16)] * 2, max(width // 2, 16)
     options = {"hidden_features": hidden, "activation": nn.SiLU}
     splines = zuko.flows.NSF(size, context, _BINS, transforms=_SPLINES, **options)

@@ -1,10 +1,13 @@
 """sbi's mixture density network, without the checks that make a GPU wait at every step."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from sbi.neural_nets.estimators.mixture_density_estimator import MultivariateGaussianMDN
+from sbi.neural_nets.estimators.mixture_density_estimator import (
+    MixtureDensityEstimator,
+    MultivariateGaussianMDN,
+)
 from sbi.neural_nets.estimators.mog import MoG
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -74,3 +77,9 @@ class SharpMixtureNetwork(MixtureNetwork):
     def _factors(self, diagonal: Tensor, upper: Tensor) -> Tensor:
         rows = upper + torch.eye(self._features, device=upper.device)
         return rows * torch.exp(_SHARPEST * torch.tanh(diagonal / _SHARPEST))[..., None]
+
+
+class MixtureDensity(MixtureDensityEstimator):
+    def loss(self, input: Tensor, condition: Tensor, **_: Any) -> Tensor:
+        network: Any = self.net
+        return -network.mixture(self.embedding_net(condition)).log_prob(input)

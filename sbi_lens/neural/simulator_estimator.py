@@ -124,6 +124,18 @@ class SimulatorEstimator(Estimator):
             return torch.full((n_rows(columns),), torch.nan)
         return self.novelty(self._features(columns))
 
+    def matrices(self) -> list[nn.Parameter]:
+        import os
+
+        if os.environ.get("NOMUON"):
+            return []
+        # The layers that start at zero are left out: Muon would give them a full step at once.
+        return [
+            w
+            for w in self.parameters()
+            if w.ndim == 2 and min(w.shape) >= 16 and w.abs().max() > 1e-2
+        ]
+
     @property
     def design(self) -> dict[str, Any]:
         prior = VARIABLES.dump_python(self.prior.variables, mode="json")

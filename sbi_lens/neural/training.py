@@ -52,7 +52,7 @@ def train_estimator[SomeEstimator: Estimator](
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(Random(seed, "weights").integer())
         estimator = build(to_device(examples.held_out, CPU)).to(device)
-    optimisers = _optimisers(estimator)
+    optimisers = optimisers_for(estimator)
     first, seen, best = _resume(checkpoint, provenance, estimator, optimisers)
     saved_at, held_out = time.monotonic(), to_device(examples.held_out, device)
     with progress_bar("Training", examples.n_blocks) as show, _noting_termination() as terminated:
@@ -89,7 +89,7 @@ def train_estimator[SomeEstimator: Estimator](
     return estimator.cpu()
 
 
-def _optimisers(estimator: Estimator) -> Optimisers:
+def optimisers_for(estimator: Estimator) -> Optimisers:
     matrices = estimator.matrices()
     rest = [w for w in estimator.parameters() if not any(w is matrix for matrix in matrices)]
     return {"adam": torch.optim.Adam(rest, betas=(0.9, 0.99), fused=True), "muon": Muon(matrices)}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sbi_lens.analyses.batches import in_batches_of
 from sbi_lens.analyses.custom.simulator import FunctionSimulator
 from sbi_lens.analyses.loading import ConfigLike, load_config
 from sbi_lens.analyses.unused import NETWORK, idle_in_training, name_unused
@@ -16,6 +17,7 @@ from sbi_lens.workflows.outputs import resuming
 
 # Fewer batches than this are done before a cluster would have started.
 _CLUSTER_BATCHES = 31
+_GPU_BATCHES = 8  # of a CPU's, in one
 
 
 def simulate(
@@ -42,6 +44,8 @@ def simulate(
     if not 1 <= n <= MAX_MOCKS:
         raise InputError(f"The number of mocks must be between 1 and {MAX_MOCKS:,}, not {n:,}.")
     simulator = settings.simulator(purpose)
+    if purpose == "training" and pool.device.type != "cpu":  # a survey is the same on any device
+        simulator = in_batches_of(simulator, min(_GPU_BATCHES * simulator.batch_size, n))
     idle = [*NETWORK, *idle_in_training(settings) * (purpose == "training")]
     for line in name_unused(settings, f"simulate --purpose {purpose}", idle):
         log(line)

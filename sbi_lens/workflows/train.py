@@ -83,6 +83,8 @@ def _trained(
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
     build, prepare = network_for(simulator, settings, architecture, source)
     n_fresh = training.n_lenses * training.epochs
+    if target.type != "cpu":
+        training = training.for_gpu(source.n_rows * training.epochs if source else n_fresh)
     if source:
         examples = stored_examples(source, simulator, prepare, training, settings.seed)
     else:

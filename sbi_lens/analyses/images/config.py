@@ -35,7 +35,7 @@ class ImageSurvey(Universe):
 class ImageTraining(Architecture, Schedule):
     n_lenses: int = Field(1_000_000, ge=1000, le=MAX_MOCKS)
     epochs: int = Field(1, ge=1)
-    batch_size: int = Field(128, ge=16)
+    batch_size: int = Field(256, ge=16)
     learning_rate: float = Field(0.003, gt=0)
     width: int = Field(256, ge=8, le=2048)
     components: int = Field(3, ge=1, le=64)

@@ -28,7 +28,7 @@ class RealisticCamera(Camera):
         light.addcmul_(light, _painted(scene, "lens_texture", "light", turn, u, v))
         for at_x, at_y, relative, radius, e1, e2 in scene["neighbours"].permute(1, 2, 0):
             # Plummer's profile, (1 + r^2)^-2, has a galaxy's wings and needs no exponential.
-            radius = torch.hypot(radius, radius.new_tensor(self.spacing / 2))
+            radius = torch.sqrt(radius**2 + self.spacing**2 / 4)
             scale = 1 / (radius**2 * (1 - e1**2 - e2**2))
             a, b, c = (
                 per_row(scale * k, x)

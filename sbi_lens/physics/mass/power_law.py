@@ -64,9 +64,10 @@ def galaxy_deflection(lens: Lens, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor,
 
 
 def _series_terms(e_squared: Tensor) -> int:
-    if not e_squared.numel():
-        return 1
-    largest = float(e_squared.nan_to_num(0.0).max().sqrt().clamp(1e-3, _MOST_ELLIPTICAL))
+    """A rendering on a GPU takes as many as any lens could need, so as not to wait to be told."""
+    largest = _MOST_ELLIPTICAL
+    if e_squared.numel() and (e_squared.device.type == "cpu" or e_squared.dtype == torch.float64):
+        largest = float(e_squared.nan_to_num(0.0).max().sqrt().clamp(1e-3, _MOST_ELLIPTICAL))
     return math.ceil(math.log(_SERIES_ERROR[e_squared.dtype]) / math.log(largest))
 
 
