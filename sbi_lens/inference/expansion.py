@@ -4,22 +4,27 @@ import torch
 from torch import Tensor
 
 _RIDGE, _FLOOR, _HEADROOM = 1e-4, 0.02, 1.0
+_FARTHEST = 2.5  # standard deviations of the points tried, past which a quartic is not followed
 
 
 class Expansion:
     """For each item and each output y >= 0, ln(y + floor) as a quadratic in the item's inputs.
 
-    The floor, a fiftieth of the largest y tried, serves outputs that fall to zero.
+    If its last input is `loose`, and so goes far, the square of that has a factor that is linear in
+    all inputs and quadratic in itself. The floor, a fiftieth of the largest y tried, serves outputs that fall to zero.
     """
 
-    def __init__(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], outputs: list[Tensor], loose: bool = False) -> None:
         """Each is (point, item), and the quadratics are fitted to those by least squares."""
         self._varying = [i for i, x in enumerate(inputs) if x.std(0).max() > 1e-5]
+        self._loose = loose and len(inputs) - 1 in self._varying
         self._centres = [x.mean(0) for x in inputs]
         self._scales = [1 / x.std(0).clamp(min=1e-3) for x in inputs]
         x, values = self._standard(inputs), torch.stack(outputs, -1).transpose(0, 1)
         ones = torch.ones_like(outputs[0])
         terms = [ones, *(a * b for i, a in enumerate(x) for b in (ones, *x[: i + 1]))]
+        if self._loose:
+            terms += [x[-1] ** 2 * b for b in (x[-1] ** 2, *x)]
         design = torch.stack(terms, -1).transpose(0, 1).double()
         floors = _FLOOR * values.amax(1, keepdim=True) + 1e-12
         logs = torch.log(values + floors).double()
@@ -42,6 +47,12 @@ class Expansion:
                 for b in x[: i + 1]:
                     slope = slope.addcmul(next(coefficients), b)
                 total = total.addcmul(slope, a)
+            if self._loose:
+                square = x[-1].square()
+                slope = next(coefficients) * square.clamp(max=_FARTHEST**2)
+                for b in x:
+                    slope = slope.addcmul(next(coefficients), b)
+                total = total.addcmul(slope, square)
             found.append((total.minimum(most).exp() - floor).clamp(min=0))
         return found
 

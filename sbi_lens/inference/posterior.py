@@ -62,7 +62,7 @@ class Posterior:
         errors = [
             array_stats.mcse(self.draws[name], method="quantile", prob=p / 100) for p in PERCENTILES
         ]
-        return float(max(errors)) / self.sigma(name)
+        return float(max(errors)) / max(self.sigma(name), 1e-300)
 
     def thinned(self, n: int) -> Columns:
         """n draws spread evenly over all chains."""

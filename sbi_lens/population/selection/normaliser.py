@@ -17,7 +17,7 @@ from sbi_lens.inference.expansion import Expansion
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions, sobol_normals
-from sbi_lens.runtime.columns import Columns, batch_pixels, n_rows, split, take
+from sbi_lens.runtime.columns import Columns, batch_pixels, concatenate, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
 EXPANDED_ROWS = 48
@@ -32,7 +32,8 @@ class _Expanded:
         self.draws, galaxies = draws, draws.evaluated(focus)
         self._names = [name for name in outputs if name in galaxies]
         inputs = [x.expand_as(galaxies["chance"]) for x in self._inputs(galaxies)]
-        self._expansion = self._names and Expansion(inputs, [galaxies[k] for k in self._names])
+        values, loose = [galaxies[k] for k in self._names], bool(draws.population.mass.shape)
+        self._expansion = values and Expansion(inputs, values, loose)
 
     def __call__(self, hyper: Columns) -> Columns:
         galaxies = self.draws.galaxies(hyper)
@@ -41,9 +42,9 @@ class _Expanded:
 
     def _inputs(self, galaxies: Columns) -> list[Tensor]:
         mass = self.draws.population.mass
-        names = [*mass.quantities, *filter(None, [mass.shape])]
+        names = [*mass.quantities, *filter(None, [mass.shape])]  # the shape comes last
         lensing = [galaxies["distance_ratio"].log()] if "source_limit" in self._names else []
-        return [galaxies[name] for name in names] + lensing
+        return lensing + [galaxies[name] for name in names]
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Normaliser:
     ) -> "Normaliser":
         assert population.selection
         typical, rows = Typical.of(lenses), _spread(focus, EXPANDED_ROWS)
+        if (shape := population.mass.shape) and focus[shape].std() > 1e-5:
+            rows = _far_along(focus, shape)
         tilt = Tilt.towards(population, typical, _spread(focus, _TILT_ROWS), random)
         outputs = {"einstein-radius": ("theta_e",), "dispersion": ("sigma_v",), "all": ()}
         draws, plane = tilt.draws(sobol_normals(count, random)), None
@@ -165,3 +168,12 @@ def per_lens(likelihood: Hierarchy) -> Callable[[Columns], Tensor]:
 
 def _spread(rows: Columns, count: int) -> Columns:
     return take(rows, torch.arange(count) * n_rows(rows) // count)
+
+
+def _far_along(rows: Columns, name: str) -> Columns:
+    """Some that are spread evenly along one parameter, out to the farthest. The data hold a
+    profile's shape so loosely that an error of 0.1% in Z can raise a false peak out there."""
+    values = rows[name]
+    wanted = torch.linspace(values.min(), values.max(), EXPANDED_ROWS // 2).to(values)
+    chosen = (wanted[:, None] - values).abs().argmin(1)
+    return concatenate([take(rows, chosen), _spread(rows, EXPANDED_ROWS)])
