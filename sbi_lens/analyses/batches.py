@@ -1,5 +1,7 @@
 """Larger batches of mocks, for a GPU."""
 
+from typing import cast
+
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.population.mocks import PopulationSimulator
 from sbi_lens.population.surveys.simulator import SurveySimulator
@@ -9,5 +11,5 @@ from sbi_lens.runtime.simulator import Simulator
 def in_batches_of[Some: Simulator](simulator: Some, least: int) -> Some:
     """A user's simulator keeps the batches that its config states."""
     if isinstance(simulator, ImageSimulator | PopulationSimulator | SurveySimulator):
-        return simulator.model_copy(update={"least_batch": least})
+        return cast(Some, simulator.model_copy(update={"least_batch": least}))
     return simulator

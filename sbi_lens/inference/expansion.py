@@ -10,8 +10,8 @@ _FARTHEST = 2.5  # standard deviations of the points tried, past which a quartic
 class Expansion:
     """For each item and each output y >= 0, ln(y + floor) as a quadratic in the item's inputs.
 
-    If its last input is `loose`, and so goes far, the square of that has a factor that is linear in
-    all inputs and quadratic in itself. The floor, a fiftieth of the largest y tried, serves outputs that fall to zero.
+    The floor, a fiftieth of the largest y tried, serves outputs that fall to zero. If the last
+    input is `loose`, and so goes far, there are also its fourth power and its square times each.
     """
 
     def __init__(self, inputs: list[Tensor], outputs: list[Tensor], loose: bool = False) -> None:

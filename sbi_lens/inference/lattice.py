@@ -11,7 +11,7 @@ from torch import Tensor
 from sbi_lens.runtime.random import Random
 
 _TAILS = 0.35  # a normal n becomes sinh(_TAILS n) / _TAILS
-_INFLATION = 1.15
+_INFLATION = 1.7  # which also covers populations wider than those adapted to
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from sbi_lens.population.selection.finding import mean_finding
 from sbi_lens.population.selection.normaliser import normalised, per_lens
 from sbi_lens.population.selection.settings import Fibre, ParentSettings, SelectionSettings
 from sbi_lens.population.surveys.simulator import with_gaps
-from sbi_lens.population.weighted.fit import adapt, hierarchy
 from sbi_lens.population.weighted.nodes import LensNodes
+from sbi_lens.population.weighted.placing import adapt, hierarchy
 from sbi_lens.runtime.columns import take
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.random import Random

@@ -1,10 +1,10 @@
 import json
 
 import pytest
+from sbi_lens.imaging.fit.network import ImageEstimator
 
 import sbi_lens
 from sbi_lens import Config, InputError, info, run, simulate, train
-from sbi_lens.imaging.fit.network import ImageEstimator
 
 
 def small(config, **changes):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
 from sbi_lens.population.selection.normaliser import Normaliser, normalised
-from sbi_lens.population.weighted.density import log_terms
-from sbi_lens.population.weighted.nodes import LensNodes, laid
+from sbi_lens.population.weighted.nodes import LensNodes
+from sbi_lens.population.weighted.placing import adapt, hierarchy
 from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
@@ -25,37 +24,17 @@ from sbi_lens.runtime.random import Random
 MAX_NODE_ERROR = 0.3  # in the log-likelihood, as `coreset.MAX_ERROR`
 FUNNELS = ("sigma_dm", "sigma_gamma")
 _FEWEST, _MOST, _MOST_IN_ALL = 64, 4096, 2**24  # nodes a lens, and for a catalogue
-_ADAPTED_ROWS, _CHECKED_ROWS = 16, 24
+_CHECKED_ROWS = 24
 _SEARCHED_LENSES, _CHECKED_LENSES = 500, 250
-_MAX_ADAPTATIONS, _ATTEMPTS = 6, 3
+_ATTEMPTS = 3
 _NORMALISER_DRAWS = 2**12
+_PILOT = Sampling(effective_draws=100, max_calls=2000)
 
 
 @dataclass(frozen=True)
 class WeightedFit:
     posterior: Posterior
     likelihood: Hierarchy
-
-
-def hierarchy(nodes: LensNodes, count: int, focus: Columns, random: Random) -> Hierarchy:
-    """Without any normaliser."""
-    return Hierarchy(laid(nodes, count, focus, random), partial(log_terms, nodes.population))
-
-
-def adapt(nodes: LensNodes, focus: Columns, random: Random, count: int = 2 * _FEWEST) -> None:
-    """Moves each lens's proposal to its posterior over the focus, until many nodes count."""
-    hyper = take(focus, slice(_ADAPTED_ROWS))
-    rows = torch.arange(len(nodes), device=random.device)
-    for _ in range(_MAX_ADAPTATIONS):
-        starved, done = [], 0
-        for points, part in nodes[rows].lay(count, hyper, random):
-            terms = Hierarchy(part, partial(log_terms, nodes.population)).node_terms(hyper)
-            shares = torch.cat([values.softmax(-1).mean(0) for _, values in terms])
-            some, done = rows[done : done + len(shares)], done + len(shares)
-            nodes.proposals.adapt(some, points, shares)
-            starved.append(some[shares.square().sum(1) > 8 / count])
-        if not len(rows := torch.cat(starved)):
-            return
 
 
 def mode_of(nodes: LensNodes, prior: Prior, random: Random) -> Gaussian:
@@ -83,8 +62,12 @@ def fit_weighted(
     if many:
         focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
         adapt(nodes, focus, random)
-        mode = climb(_likelihood(nodes, count, draws, focus, random), prior, mode)
+        mode = climb(rough := _likelihood(nodes, count, draws, focus, random), prior, mode)
     latent = mode.draw(random, FOCUS_DRAWS)
+    if many and set(FUNNELS) & set(prior.free):  # nodes laid for the mode alone would miss those
+        latent = _rows_of(
+            sample_through_coreset(rough, prior, mode, FUNNELS, _PILOT, random), prior, random
+        )
     for attempt in range(1, _ATTEMPTS + 1):
         likely = prior.from_normal(latent)
         focus = prior.from_normal(torch.lerp(latent.mean(0), latent, INFLATION))
@@ -95,8 +78,7 @@ def fit_weighted(
             likelihood = replace(likelihood, shared=likelihood.shared.corrected(likely, random))
         start = climb(likelihood, prior, mode) if many else mode
         posterior = sample_through_coreset(likelihood, prior, start, FUNNELS, sampling, random)
-        latent = prior.to_normal(posterior.thinned(FOCUS_DRAWS))
-        latent = latent[random.numpy.permutation(FOCUS_DRAWS)]
+        latent = _rows_of(posterior, prior, random)
         checked, expansion = prior.from_normal(latent[:_CHECKED_ROWS]), 0.0
         errors = {"grid_error": _node_error(nodes, likelihood, checked, focus, random)}
         if isinstance(likelihood.shared, Normaliser):
@@ -109,6 +91,10 @@ def fit_weighted(
         draws *= 2 if expansion > MAX_ERROR else 1
     diagnostics = posterior.diagnostics | errors | {"nodes": count}
     return WeightedFit(Posterior(posterior.draws, diagnostics), likelihood)
+
+
+def _rows_of(posterior: Posterior, prior: Prior, random: Random) -> torch.Tensor:
+    return prior.to_normal(posterior.thinned(FOCUS_DRAWS))[random.numpy.permutation(FOCUS_DRAWS)]
 
 
 def _likelihood(

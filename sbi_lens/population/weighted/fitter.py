@@ -29,9 +29,10 @@ from sbi_lens.population.selection.normaliser import per_lens
 from sbi_lens.population.slips import decimal_slips
 from sbi_lens.population.surveys.bias import many_pairs, mean_gradient
 from sbi_lens.population.surveys.checks import SURVEYS, predictive_checks
-from sbi_lens.population.weighted.fit import WeightedFit, adapt, fit_weighted, hierarchy, mode_of
+from sbi_lens.population.weighted.fit import WeightedFit, fit_weighted, mode_of
 from sbi_lens.population.weighted.lens_posteriors import lens_posteriors
 from sbi_lens.population.weighted.nodes import LensNodes
+from sbi_lens.population.weighted.placing import adapt, hierarchy
 from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
