@@ -25,7 +25,7 @@ def counted(gpu, work):
     return gpu.operations, gpu.waits
 
 
-@pytest.mark.parametrize("name", ["park2021", "galaxies", "realistic", "quasars-estimator"])
+@pytest.mark.parametrize("name", ["park2021", "galaxies", "realistic", "image-estimator"])
 def test_a_rendering_never_waits(name, monkeypatch):
     simulator = sbi_lens.load_config(
         name, instrument={"pixels": 24, "rendering": "accurate" if name == "galaxies" else "coarse"}
@@ -63,7 +63,7 @@ def own(**training):
 
 @pytest.mark.parametrize(
     "config",
-    ["quickstart", "quasars-estimator", own(), own(density="mixture"), own(target="likelihood")],
+    ["quickstart", "image-estimator", own(), own(density="mixture"), own(target="likelihood")],
     ids=["population", "images", "flow", "mixture", "likelihood"],
 )
 def test_a_training_step_never_waits(config, monkeypatch):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class SingleLens:
         listed: Any = [(x.distance, x.values) for x in lenses]
         cells = [(*distance, *(values[k] for k in names)) for distance, values in listed]
         low, high = np.array(self.prior.h0_prior.bounds) * np.exp(_SHEETS * sheet)
-        for part in torch.tensor(cells).view(-1, 6).split(4096):
+        for part in map(torch.tensor, batched(cells, 4096)):
             mpc, error, near, far, kappa_ext, kappa_ext_err = part.double().T
             ddt, error = mpc / (1 - kappa_ext), torch.hypot(error, kappa_ext_err / (1 - kappa_ext))
             each = self._universes.time_delay_distance(near[:, None], far[:, None]) / ddt[:, None]

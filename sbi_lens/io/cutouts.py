@@ -23,6 +23,7 @@ from sbi_lens.io.fits_files import (
     Plane,
     Role,
     in_band,
+    kept_open,
     planes_of,
     playing,
     split_extension,
@@ -70,6 +71,7 @@ def _registered(band: Cutout, first: Cutout) -> Cutout:
     return replace(band, registration=Registration(origin.turn, origin.mirrored, shift))
 
 
+@kept_open()
 def open_band(row: Row, device: torch.device) -> Cutout:
     plane, others = _image_plane(row)
     frame, band = plane.read(), plane.band or row["band"]

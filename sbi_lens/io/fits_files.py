@@ -1,9 +1,9 @@
 """Finds the image, the noise, the mask and the PSF of each band in a FITS file."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +30,7 @@ _NAMES: dict[Role, tuple[str, ...]] = {
 }
 _KINDS = [name for names in _NAMES.values() for name in names]
 _MOST_LAYERS = 64
+_FILES = ContextVar[dict[str, fits.HDUList] | None]("files", default=None)
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ class Plane:
                     f"{self.path} has the shape {hdu.shape}. It must be a flat image, of at most "
                     f"{limit} pixels a side."
                 )
-            header = hdu.header.copy()
-            header.extend(hdus[0].header, unique=True)
+            header = hdu.header
+            if self.extension:
+                header = header.copy()
+                header.extend(hdus[0].header, unique=True)
             pixels = hdu.data if self.layer is None else hdu.data[self.layer]
             return Frame(self.path, np.array(pixels, float).reshape(shape), header, self.kind)
 
@@ -64,13 +67,31 @@ def split_extension(text: str) -> tuple[str, str | None]:
 
 
 @contextmanager
+def kept_open() -> Iterator[dict[str, fits.HDUList]]:
+    """Within this, each file is opened once."""
+    if (files := _FILES.get()) is not None:
+        yield files
+        return
+    token = _FILES.set(files := {})
+    try:
+        yield files
+    finally:
+        _FILES.reset(token)
+        for hdus in files.values():
+            hdus.close()
+
+
+@contextmanager
 def _opened(path: Path) -> Iterator[fits.HDUList]:
+    name = split_extension(str(path))[0]
     try:
         with (
             warnings.catch_warnings(action="ignore", category=AstropyWarning),
-            fits.open(split_extension(str(path))[0]) as hdus,
+            kept_open() as files,
         ):
-            yield hdus
+            if name not in files:
+                files[name] = fits.open(name)
+            yield files[name]
     except InputError:
         raise
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
@@ -90,9 +111,7 @@ def planes_of(path: Path) -> list[Plane]:
 def _planes(path: Path, number: int, hdu: Any, primary: fits.Header) -> list[Plane]:
     header = hdu.header
     names = [hdu.name, *(str(header.get(key, "")).upper() for key in ("IMAGETYP", "IMTYPE"))]
-    ends = [
-        (name, kind) for name in names for kind in _KINDS if re.fullmatch(f"(.+_)?{kind}", name)
-    ]
+    ends = [(name, kind) for name in names for kind in _KINDS if f"_{name}".endswith(f"_{kind}")]
     name, kind = ends[0] if ends else ("", "")
     band = name.removesuffix(kind).rstrip("_") or str(header.get("BAND", ""))
     if len(hdu.shape) != 3 or not 1 < hdu.shape[0] <= _MOST_LAYERS:

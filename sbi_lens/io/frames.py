@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Frame:
 
     @cached_property
     def _on_sky(self) -> Any:
-        """The middle of the frame, and a step from there along the columns and along the rows."""
+        """Right ascensions and declinations: of the middle, and a column and a row from it."""
         if "CTYPE1" not in self.header:
             return None
         from astropy.wcs import WCS  # half a second, which most mocks need not wait
@@ -56,20 +56,26 @@ class Frame:
         if not wcs.has_celestial:
             return None
         middle = (np.array(self.pixels.shape[::-1]) - 1) / 2
-        return wcs.celestial.pixel_to_world(*(middle + np.array([[0, 0], [1, 0], [0, 1]])).T).icrs
+        places = middle + np.array([[0, 0], [1, 0], [0, 1]])
+        if wcs.wcs.lngtyp == "RA" and wcs.wcs.radesys == "ICRS":  # SkyCoord takes milliseconds
+            return np.radians(wcs.all_pix2world(places, 0).T[[wcs.wcs.lng, wcs.wcs.lat]])
+        sky = wcs.pixel_to_world(*places.T).icrs
+        return np.array([sky.ra.rad, sky.dec.rad])
 
     @property
     def middle(self) -> tuple[float, float] | None:
         """Right ascension and declination, in degrees."""
         sky = self._on_sky
-        return None if sky is None else (float(sky[0].ra.deg), float(sky[0].dec.deg))
+        return None if sky is None else (math.degrees(sky[0, 0]), math.degrees(sky[1, 0]))
 
     @cached_property
     def to_sky(self) -> np.ndarray | None:
         """From a step in columns and rows to arcsec east and north, at the middle of the frame."""
         if (sky := self._on_sky) is None:
             return None
-        matrix = np.array([offset.arcsec for offset in sky[0].spherical_offsets_to(sky[1:])])
+        turn, dec, first = sky[0, 1:] - sky[0, 0], sky[1, 1:], sky[1, 0]
+        north = np.sin(dec - first) + np.cos(dec) * np.sin(first) * (1 - np.cos(turn))
+        matrix = 3600 * np.degrees([np.cos(dec) * np.sin(turn), north])
         longest, shortest = np.linalg.svd(matrix, compute_uv=False)
         if not longest < (1 + _MOST_SKEW) * shortest:
             raise InputError(f"{self.path}: its pixels are not square on the sky. Resample it.")
@@ -86,22 +92,14 @@ class Frame:
     def unit_text(self) -> str:
         return str(self.header.get("BUNIT", "")).strip()
 
-    @cached_property
+    @property
     def unit(self) -> Any:
-        """None where the header gives none that astropy knows."""
-        text = self.unit_text
-        for spelling, standard in _SPELLINGS.items():
-            text = re.sub(spelling, standard, text, flags=re.IGNORECASE)
-        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
-            unit = units.Unit(text, parse_strict="silent")
-        return unit if text and not isinstance(unit, units.UnrecognizedUnit) else None
+        return _unit_of(self.unit_text)
 
     def zero_point(self, pixel_scale: float) -> float | None:
         """The AB magnitude of a pixel value of 1, from whichever cards give it."""
-        for area in (1, (pixel_scale * units.arcsec) ** 2) if self.unit else ():
-            flux, maggies = self.unit * (1.0 * area), units.zero_point_flux(3631 * units.Jy)
-            if flux.unit.is_equivalent(units.Jy, maggies):
-                return 8.9 - 2.5 * math.log10(flux.to_value(units.Jy, maggies))
+        if jansky := _in_jansky(self.unit, pixel_scale):
+            return 8.9 - 2.5 * math.log10(jansky)
         flam, wavelength = self.number("PHOTFLAM"), self.number("PHOTPLAM")
         if flam and wavelength:  # HST's cards, which are for one second whatever the unit
             flam /= self.seconds_summed or 1.0
@@ -121,3 +119,22 @@ class Frame:
         """The first of these cards that is positive."""
         values: list[Any] = [self.header.get(key) for key in keys]
         return next((float(v) for v in values if isinstance(v, int | float) and v > 0), None)
+
+
+@lru_cache(maxsize=64)
+def _unit_of(text: str) -> Any:
+    """None where astropy knows none."""
+    for spelling, standard in _SPELLINGS.items():
+        text = re.sub(spelling, standard, text, flags=re.IGNORECASE)
+    with warnings.catch_warnings(action="ignore", category=AstropyWarning):
+        unit = units.Unit(text, parse_strict="silent")
+    return unit if text and not isinstance(unit, units.UnrecognizedUnit) else None
+
+
+def _in_jansky(unit: Any, pixel_scale: float) -> float | None:
+    """A pixel value of 1, if the unit is one of flux or of surface brightness."""
+    for area in (1, (pixel_scale * units.arcsec) ** 2) if unit else ():
+        flux, maggies = unit * (1.0 * area), units.zero_point_flux(3631 * units.Jy)
+        if flux.unit.is_equivalent(units.Jy, maggies):
+            return flux.to_value(units.Jy, maggies)
+    return None

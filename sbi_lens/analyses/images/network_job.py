@@ -22,7 +22,7 @@ from sbi_lens.imaging.model.scene import turned
 from sbi_lens.imaging.network.marks import cutout_marks, mock_marks
 from sbi_lens.imaging.network.pictures import network_picture
 from sbi_lens.imaging.network.posterior import NetworkFits, NetworkFitter, batch_size
-from sbi_lens.imaging.network.stamps import binning, cutout_stamp, mock_stamps
+from sbi_lens.imaging.network.stamps import binning, cutout_stamp, has_points, mock_stamps
 from sbi_lens.inference.results import OK
 from sbi_lens.io.cutouts import open_lens, stored_mocks
 from sbi_lens.runtime.blocks import Receipt
@@ -107,9 +107,10 @@ class NetworkJob:
             try:
                 cutout = leading_band(open_lens(lens, CPU).bands)
                 quasar = stated_quasar(cutout, self.job.settings.prior)
+                stamp = cutout_stamp(cutout)
                 if quasar is None:
-                    quasar = bool(cutout.good.any()) and shows_quasar(cutout)
-                made = cutout_stamp(cutout), cutout_marks(cutout, quasar)
+                    quasar = has_points(stamp) and shows_quasar(cutout)
+                made = stamp, cutout_marks(cutout, quasar)
             except InputError as error:
                 receipt["statuses"][row] = f"{UNREADABLE}: {error}"
             except Exception as error:

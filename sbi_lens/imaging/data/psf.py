@@ -174,9 +174,14 @@ def _core_sigma(pixels: np.ndarray) -> float:
 
 def _core_centroid(pixels: np.ndarray) -> np.ndarray:
     """Row and column, under a Gaussian window, so that neither wings nor neighbours pull it."""
-    places = np.indices(pixels.shape).reshape(2, -1).T
-    centre, width = places[pixels.argmax()].astype(float), max(_core_sigma(pixels), 1.5)
+    y, x = map(np.arange, pixels.shape)
+    centre, width = np.array(divmod(pixels.argmax(), len(x)), float), max(_core_sigma(pixels), 1.5)
     for _ in range(40):
-        weights = pixels.ravel() * np.exp(-0.5 * ((places - centre) ** 2).sum(1) / width**2)
-        centre = weights @ places / weights.sum()
+        along_y, along_x = (
+            np.exp(-0.5 * ((at - c) / width) ** 2) for at, c in zip((y, x), centre, strict=True)
+        )
+        sums = np.array([along_y, along_y * y]) @ pixels @ np.array([along_x, along_x * x]).T
+        centre, before = np.array([sums[1, 0], sums[0, 1]]) / sums[0, 0], centre
+        if abs(centre - before).max() < 1e-8:
+            break
     return centre.round(6)

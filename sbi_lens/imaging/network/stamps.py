@@ -13,6 +13,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from scipy.ndimage import label
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, grid_sample, pad
 
@@ -27,6 +28,7 @@ _FINEST = 0.07  # arcsec; smaller pixels are summed in squares
 _BLANK, _IGNORED = 0.2, 30.0  # the quantile of the noise; its excess that stands for a mask
 _PIXEL_AREA = 1.05  # what summing over a pixel adds to a PSF's effective area
 _SYSTEM_SIZE, _OFF_CENTRE = 0.6, 3.0  # arcsec
+_BRIGHT, _STEEP, _STARLIKE = 15.0, 0.6, 0.35  # in the noise; shares of a peak that are left
 _SEEINGS = np.linspace(0, 16, 65)  # FWHM in pixels
 
 
@@ -73,6 +75,22 @@ def rough_centres(stamps: Columns) -> Tensor:
     smooth = (light / (weight + 0.1 * weight.amax((1, 2), keepdim=True))).flatten(1)
     best = (smooth * torch.exp(-0.5 * (places.abs() / _OFF_CENTRE) ** 2)).argmax(1, keepdim=True)
     return point(stamps, "middle") + places.gather(1, best)[:, 0]
+
+
+def has_points(stamp: Columns) -> bool:
+    """Whether it could show a quasar, by a test far quicker than a search for one: two bright
+    peaks that fall steeply every way, or one that falls as no galaxy's centre does."""
+    step = max(round(0.7 * stamp["psf_width"].item()), 1)
+    pixels, side = stamp["pixels"][0].cpu().numpy(), SIDE - 2 * step
+
+    def moved(y: int, x: int) -> np.ndarray:
+        return pixels[step * (1 + y) :, step * (1 + x) :][:side, :side]
+
+    height = moved(0, 0)
+    around = np.max([moved(y, x) + moved(-y, -x) for y, x in ((0, 1), (1, 0), (1, 1), (1, -1))], 0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        left = np.where(height > _BRIGHT, around / (2 * height), 1.0)
+    return bool(label(left < _STEEP, np.ones((3, 3)))[1] > 1 or (left < _STARLIKE).any())
 
 
 def sampled(stamps: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
