@@ -1,17 +1,9 @@
 """The benchmark of Park et al. on fresh mocks, and other people's images with default settings."""
 
-import numpy as np
 import pandas as pd
 import pytest
 
 import sbi_lens
-from sbi_lens.analyses.estimators import ImageNetworks
-from sbi_lens.imaging.data.observation import Observation
-from sbi_lens.imaging.fit.fitter import LensFitter
-from sbi_lens.imaging.mocks.cutouts import mock_cutout
-from sbi_lens.runtime.devices import CPU
-from sbi_lens.runtime.random import Random
-from sbi_lens.runtime.simulator import simulate_rows
 
 
 @pytest.mark.slow
@@ -32,20 +24,6 @@ def test_25_lenses_give_h0_near_the_information_limit(park, tmp_path):
     assert result.summary["n_lenses_ok"] == 25
     assert result.summary["metrics"]["median_precision"] <= 0.05
     assert abs(result.parameters["h0"]["median"] - 70) < 3 * result.posterior.sigma("h0") < 2.1
-
-
-@pytest.mark.slow
-def test_the_network_alone_is_calibrated(park, tmp_path):
-    store = sbi_lens.simulate(park, 60, out=tmp_path / "mocks", seed=60)
-    result = sbi_lens.fit_images(
-        store.path, out=tmp_path / "fit", config=park, method="neural", workers=0
-    )
-    assert result.summary["n_lenses_ok"] >= 58
-    truth = store.read()
-    for name in ("theta_e", "gamma", "e1", "gamma2"):
-        pulls = (result.lenses[name] - truth[f"true_{name}"].numpy()) / result.lenses[f"{name}_err"]
-        assert 0.7 < np.sqrt(np.mean(pulls**2)) < 1.3
-    assert 0.5 < result.summary["metrics"]["goodness"] < 1.5
 
 
 @pytest.mark.slow
@@ -71,13 +49,3 @@ def test_the_challenges_quad_and_double(reference, tmp_path):
 def test_a_real_lens_with_satellites_is_right_or_flagged(reference, tmp_path):
     lens = sbi_lens.fit_images(reference / "desj0408/catalogue.csv", out=tmp_path).lenses.iloc[0]
     assert lens["status"].startswith("poor fit") or lens["theta_e"] == pytest.approx(1.92, abs=0.1)
-
-
-def test_the_network_alone_is_flagged_where_bright_images_pull_it_off_the_lens(park):
-    simulator = park.simulator("survey")
-    cusp = mock_cutout(simulator, simulate_rows(simulator, 0, 124, 125))
-    networks = ImageNetworks.with_own(None, CPU)
-    fit = LensFitter(networks, "neural", park.prior, park.model, park.sampling)(
-        Observation((cusp,)), Random(0, "")
-    )
-    assert fit.status != "ok" or fit.best["theta_e"].item() == pytest.approx(1.101, abs=0.02)

@@ -1,10 +1,10 @@
 import json
 
 import pytest
-from sbi_lens.imaging.fit.network import ImageEstimator
 
 import sbi_lens
 from sbi_lens import Config, InputError, info, run, simulate, train
+from sbi_lens.imaging.network.estimator import PolarEstimator
 
 
 def small(config, **changes):
@@ -70,9 +70,9 @@ def test_training_needs_many_populations_and_a_free_name(quick, tmp_path):
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
-    sizes, loss = [], ImageEstimator.loss
+    sizes, loss = [], PolarEstimator.loss
     monkeypatch.setattr(
-        ImageEstimator,
+        PolarEstimator,
         "loss",
         lambda self, rows: sizes.append(len(rows["pixels"])) or loss(self, rows),
     )
