@@ -116,8 +116,9 @@ def _read(source: ConfigLike) -> dict[str, Any]:
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     sections = [key for key in base if type(changes.get(key)) is type(base[key]) is dict]
-    # A table of parent galaxies takes the place of the whole formula.
-    sections = [key for key in sections if key != "parent" or "table" not in changes[key]]
+    # A table of parent galaxies takes the place of the whole formula, and a named instrument too.
+    whole = {"parent": "table", "instrument": "name"}
+    sections = [key for key in sections if not changes[key].get(whole.get(key))]
     return base | changes | {key: base[key] | changes[key] for key in sections}
 
 

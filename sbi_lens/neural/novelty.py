@@ -49,4 +49,4 @@ class Novelty(nn.Module):
         offsets = features - self.centre
         along = offsets @ self.axes
         left = (offsets - along @ self.axes.T).square().mean(1, keepdim=True)
-        return torch.cat([along, torch.log(left + 1e-4)], 1) * self.scale
+        return torch.cat([along, torch.log1p(left / 1e-4)], 1) * self.scale

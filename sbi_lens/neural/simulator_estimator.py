@@ -104,7 +104,7 @@ class SimulatorEstimator(Estimator):
             try:
                 listed = isinstance(observed, Sequence)
                 given = [row[name] for row in observed] if listed else observed[name]  # type: ignore[call-overload,index]
-                values = np.array(given.cpu() if torch.is_tensor(given) else given, float)
+                values = np.array(given.cpu().numpy() if torch.is_tensor(given) else given, float)
             except (KeyError, ValueError, TypeError):
                 values = np.empty((0, 0, *shape))
             batched.add(values.shape != shape)

@@ -19,8 +19,8 @@ def test_linear_data_move_draws_to_the_exact_posterior(seed, data):
     covariance = torch.linalg.inv(torch.eye(4) + design.T @ design)
     assert moved[0].mean(0) == pytest.approx(covariance @ design.T @ seen, abs=1e-3)
     assert torch.allclose(moved[0].T.cov(correction=0), covariance, atol=1e-3)
-    assert chi2 == pytest.approx(
-        seen @ torch.linalg.solve(torch.eye(data) + design @ design.T, seen), abs=1e-3
+    assert chi2.item() == pytest.approx(
+        float(seen @ torch.linalg.solve(torch.eye(data) + design @ design.T, seen)), abs=1e-3
     )
 
 
