@@ -80,9 +80,9 @@ def test_an_observation_unlike_the_mocks_is_named(counts):
 def test_sbis_posterior_takes_the_priors_order_and_has_unit_mass(counts):
     posterior = sbi_lens.load_estimator(counts).to_sbi({"counts": 20, "size": 0.5})
     assert isinstance(posterior, DirectPosterior)
-    assert posterior.sample((500,), show_progress_bars=False)[:, 0].median().item() == pytest.approx(
-        20, rel=0.08
-    )
+    assert posterior.sample((500,), show_progress_bars=False)[
+        :, 0
+    ].median().item() == pytest.approx(20, rel=0.08)
     grid = torch.cartesian_prod(torch.arange(0.25, 70, 0.5), torch.arange(-0.995, 1, 0.01))
     assert posterior.log_prob(grid).exp().sum() * 0.005 == pytest.approx(1, abs=0.03)
 
