@@ -15,7 +15,7 @@ import torch
 from sbi.inference import NPE
 
 import sbi_lens
-from sbi_lens.analyses.training_examples import network_for
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.neural.training import Examples, train_estimator
 from sbi_lens.neural.training_settings import Architecture
@@ -48,19 +48,13 @@ def compare(name, n):
     config = sbi_lens.load_config(name)
     schedule, simulator = config.training, config.simulator("training")
     architecture = Architecture(**schedule.model_dump(include=set(Architecture.model_fields)))
-    build, prepare = network_for(simulator, config, architecture, None)
+    build, prepare = analysis_of(config).network(simulator, architecture, None)
     examples = prepare(Random(0, "benchmark"), simulate_rows(simulator, 0, 0, n))
-    if "pixels" in examples:
-        parts = (
-            build(next(split(examples, HELD_OUT))).density,
-            examples["latent"],
-            examples["pixels"],
-        )
-    else:  # sbi trains one density at a time
-        build = partial(ColumnEstimator, {"ratio": CONTEXTS["ratio"]}, architecture)
-        examples = {key: examples[key] for key in ("ratio", *CONTEXTS["ratio"])}
-        contexts = torch.stack([examples[key] for key in CONTEXTS["ratio"]], -1)
-        parts = build(examples).densities["ratio"], examples["ratio"][:, None], contexts
+    # sbi trains one density at a time.
+    build = partial(ColumnEstimator, {"ratio": CONTEXTS["ratio"]}, architecture)
+    examples = {key: examples[key] for key in ("ratio", *CONTEXTS["ratio"])}
+    contexts = torch.stack([examples[key] for key in CONTEXTS["ratio"]], -1)
+    parts = build(examples).densities["ratio"], examples["ratio"][:, None], contexts
     rates = []
     for run in (partial(ours, build, examples), partial(theirs, *parts)):
         start = time.process_time()
@@ -75,7 +69,6 @@ def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # for sbi's logs
         compare("quickstart", 500_000)
-        compare("image-estimator", 12_288)
 
 
 if __name__ == "__main__":

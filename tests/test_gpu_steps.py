@@ -6,7 +6,7 @@ from pretend_gpu import GPU, PretendGpu
 from torch.nn.utils import clip_grad_norm_
 
 import sbi_lens
-from sbi_lens.analyses.training_examples import network_for
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.imaging.model.camera import Camera
 from sbi_lens.neural.training import optimisers_for, training_step
 from sbi_lens.neural.training_settings import Architecture
@@ -71,7 +71,7 @@ def test_a_training_step_never_waits(config, monkeypatch):
     simulator = settings.simulator("training")
     if getattr(simulator, "kind", "") == "images":
         monkeypatch.setattr(type(simulator), "batch_size", 40)
-    build, prepare = network_for(simulator, settings, SMALL, None)
+    build, prepare = analysis_of(settings).network(simulator, SMALL, None)
     examples = prepare(Random(0, ""), simulate_rows(simulator, 0, 0, 40))
     network = build(examples)
     with PretendGpu() as gpu:

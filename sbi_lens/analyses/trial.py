@@ -40,6 +40,10 @@ class Trial(ABC):
         assert self.estimator
         return self.estimator
 
+    @property
+    def fit_options(self) -> dict[str, Any]:
+        return {"method": "neural"}
+
     @abstractmethod
     def _fit(self, index: int) -> Receipt: ...
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from sbi_lens.analyses.loading import AnyConfig
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.neural.training_settings import Architecture, Schedule
 from sbi_lens.runtime.progress import log
@@ -65,14 +66,14 @@ def given_keys(config: Settings) -> list[str]:
     return [key for key in keys if key not in _ALWAYS]
 
 
-def name_unused(config: Settings, command: str, idle: Iterable[str] = ()) -> list[str]:
+def name_unused(config: AnyConfig, command: str, idle: Iterable[str] = ()) -> list[str]:
     """Logs the sections that are for other commands, and returns a warning of any other keys.
 
     `idle` are keys that the command reads, but has no use for with this input or these options.
     """
     if _in_a_run.get():
         return []
-    read = READS[command][getattr(config, "kind", "catalogues")]
+    read = READS[command][config.kind]
     keys, idle = given_keys(config), set(idle)
     unused = [k for k in keys if k in idle or not {k, k.partition(".")[0]} & set(read)]
     known = {key.partition(".")[0] for key in read}

@@ -1,22 +1,16 @@
 """Fits many mock surveys, and tests whether the posteriors are as right as they claim."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from sbi_lens.analyses.analysis import TrialOptions
 from sbi_lens.analyses.calibration_settings import Calibration
-from sbi_lens.analyses.catalogues.config import Config, FitOptions
-from sbi_lens.analyses.catalogues.trial import PopulationTrial
-from sbi_lens.analyses.custom.config import CustomConfig
-from sbi_lens.analyses.custom.trial import CustomTrial
-from sbi_lens.analyses.estimators import checksum, estimator_path, load_estimator, note_calibration
-from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
-from sbi_lens.analyses.images.trial import ImageTrial
+from sbi_lens.analyses.estimators import checksum, note_calibration
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.analyses.loading import (
-    AnyConfig,
     ConfigLike,
     load_as,
     load_config,
@@ -31,7 +25,6 @@ from sbi_lens.io.results import versions
 from sbi_lens.io.run_layout import SURVEY_SETTINGS, SURVEYS
 from sbi_lens.report.calibration_page import calibration_page, findings
 from sbi_lens.runtime.blocks import Receipt, map_blocks
-from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.files import json_or_empty, json_text
 from sbi_lens.runtime.formats import header
 from sbi_lens.runtime.output import ELSEWHERE, REPORT, SUMMARY
@@ -40,7 +33,7 @@ from sbi_lens.runtime.random import Random
 from sbi_lens.workflows.clusters import ClusterLike, choose_workers
 from sbi_lens.workflows.outputs import claim_folder, earlier
 
-_LEAST_FITTED, _OBJECTS = 3, 100
+_LEAST_FITTED = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,20 +83,22 @@ def calibrate(
     sizes = dict(settings.calibration or {}) | _given(surveys=surveys, n_lenses=n_lenses)
     size: Calibration = validate(Calibration, sizes, "options")
     pool = choose_workers(workers, cluster, device)
-    job = _job(settings, mocks, size.n_lenses, estimator, pool.device, _given(**fit))
+    other = None if mocks is None else load_as(type(settings), mocks)  # type: ignore[type-var]
+    asked = TrialOptions(other, size.n_lenses, estimator, pool.device, _given(**fit))
+    job = analysis_of(settings).trial(asked)
     # Unless they are another config's, the mocks' truth is drawn from the prior.
     drawn = ("survey.truth", "survey.halo", "survey.contraction", "survey.h0", "survey.omega_m")
     others = (key for key in given_keys(settings) if key.startswith(("survey.", "instrument.")))
     idle = set(drawn if mocks is None else others) - {"survey.n_lenses"}
     for line in name_unused(settings, "calibrate", idle):
         log(line)
-    options = {"method": "neural"} if isinstance(job, CustomTrial) else job.options.model_dump()
+    options = job.fit_options
     record = {
         "n_lenses": job.n_lenses,
         "options": options,
         "config": settings.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
-        "mocks": job.mocks
-        and job.mocks.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
+        "mocks": other
+        and other.model_dump(mode="json", exclude={"calibration", "fits", "training"}),
         "estimator_crc32": None if options["method"] == "exact" else checksum(job.estimator_file),
     }
     names = {SUMMARY: 1, REPORT: 1, SURVEY_SETTINGS: 1, SURVEYS: size.surveys}
@@ -165,58 +160,6 @@ def _judged(
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _job(
-    settings: AnyConfig,
-    mocks: ConfigLike,
-    n_lenses: int | None,
-    estimator: str | Path | None,
-    target: torch.device,
-    fit: dict[str, Any],
-) -> PopulationTrial | ImageTrial | CustomTrial:
-    """With all that could be refused checked before any work."""
-    if isinstance(settings, CustomConfig):
-        return _custom_job(settings, mocks, n_lenses, estimator, target, fit)
-    n_lenses, asked = n_lenses or settings.survey.n_lenses, dict(settings.fits[0]) | fit
-    if isinstance(settings, ImageConfig):
-        images = None if mocks is None else load_as(ImageConfig, mocks)
-        (images or settings).simulator("survey")
-        path = estimator_path(estimator, "images" if settings.prior.quasar else "galaxies")
-        load_estimator(path, "images")
-        options = validate(ImageFitOptions, asked, "options")
-        return ImageTrial(n_lenses, path, target, settings, images, options)
-    options = validate(FitOptions, asked, "options")
-    other = None if mocks is None else load_as(Config, mocks)
-    (other or settings).simulator("survey")
-    own = Path(estimator).absolute() if estimator else None
-    job = PopulationTrial(n_lenses, own, target, settings, other, options)
-    replace(job, device=CPU).fitter()
-    return job
-
-
-def _custom_job(
-    settings: CustomConfig,
-    mocks: ConfigLike,
-    n_lenses: int | None,
-    estimator: str | Path | None,
-    target: torch.device,
-    fit: dict[str, Any],
-) -> CustomTrial:
-    if not estimator:
-        raise InputError("Give the --estimator to test, from sbi-lens train with this config.")
-    population = load_estimator(estimator, "custom").target == "likelihood"
-    if fit not in ({}, {"method": "neural"}) or ((n_lenses or 1) > 1 and not population):
-        raise InputError(
-            "With your own simulator a fit has no options, and a survey is one mock unless the "
-            "network is a likelihood."
-        )
-    other = None if mocks is None else load_as(CustomConfig, mocks)
-    path = Path(estimator).absolute()
-    free = load_estimator(path, "custom").prior.free
-    if missing := [name for name in free if name not in (other or settings).prior]:
-        raise InputError(f"The estimator infers {missing[0]}, which the mocks' [prior] lacks.")
-    return CustomTrial(n_lenses or (_OBJECTS if population else 1), path, target, settings, other)
 
 
 def _survey_values(fitted: list[Receipt]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:

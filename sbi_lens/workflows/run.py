@@ -1,9 +1,9 @@
 """A whole experiment, stage by stage. Run again, it resumes."""
 
+from importlib import import_module
 from pathlib import Path
 
-from sbi_lens.analyses.custom.config import CustomConfig
-from sbi_lens.analyses.images.config import ImageConfig
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.analyses.loading import ConfigLike, load_config
 from sbi_lens.analyses.unused import stages
 from sbi_lens.errors import InputError
@@ -33,10 +33,7 @@ def run(
     settings = load_config(config, seed)
     resolve_device(device)
     spread = choose_workers(workers, cluster, "cpu" if cluster else device)
-    if (
-        not isinstance(settings, CustomConfig)
-        and (n := settings.section("survey").n_lenses) > MAX_LENSES
-    ):
+    if analysis_of(settings).built_in and (n := settings.section("survey").n_lenses) > MAX_LENSES:
         raise InputError(f"survey.n_lenses is {n:,}, and a fit takes at most {MAX_LENSES:,}.")
     settings.simulator("survey")  # refuses an incomplete config before a folder is claimed
     name = Path(config).stem if isinstance(config, str | Path) else "experiment"
@@ -45,14 +42,5 @@ def run(
     with claim_folder(path, names, (config, cluster), overwrite, RUN_RECORD) as output, stages():
         folder = RunFolder(output, spread, device)
         folder.begin(values, overwrite)
-        if isinstance(settings, CustomConfig):
-            from sbi_lens.workflows.experiments.custom import run_custom
-
-            return run_custom(settings, folder)
-        if isinstance(settings, ImageConfig):
-            from sbi_lens.workflows.experiments.images import run_images
-
-            return run_images(settings, folder)
-        from sbi_lens.workflows.experiments.population import run_population
-
-        return run_population(settings, folder)
+        experiment = import_module(f"sbi_lens.workflows.experiments.{settings.kind}")
+        return experiment.run_experiment(settings, folder)

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from sbi_lens.analyses.batches import in_batches_of
-from sbi_lens.analyses.custom.simulator import FunctionSimulator
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.analyses.loading import ConfigLike, load_config
 from sbi_lens.analyses.unused import NETWORK, idle_in_training, name_unused
 from sbi_lens.errors import InputError
@@ -43,14 +42,14 @@ def simulate(
     n = settings.section(purpose).n_lenses if n is None else n
     if not 1 <= n <= MAX_MOCKS:
         raise InputError(f"The number of mocks must be between 1 and {MAX_MOCKS:,}, not {n:,}.")
-    simulator = settings.simulator(purpose)
+    analysis, simulator = analysis_of(settings), settings.simulator(purpose)
     if purpose == "training" and pool.device.type != "cpu":  # a survey is the same on any device
-        simulator = in_batches_of(simulator, min(_GPU_BATCHES * simulator.batch_size, n))
+        simulator = analysis.in_batches_of(simulator, min(_GPU_BATCHES * simulator.batch_size, n))
     idle = [*NETWORK, *idle_in_training(settings) * (purpose == "training")]
     for line in name_unused(settings, f"simulate --purpose {purpose}", idle):
         log(line)
     # Nothing is known of the speed of a user's simulator.
-    least = 2 if isinstance(simulator, FunctionSimulator) else _CLUSTER_BATCHES
+    least = _CLUSTER_BATCHES if analysis.built_in else 2
     pool = pool.for_job(small=n < least * simulator.batch_size)
     with resuming():
         return fill_store(

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.analyses.loading import AnyConfig, ConfigLike, load_config
-from sbi_lens.analyses.training_examples import fresh_examples, network_for, stored_examples
+from sbi_lens.analyses.training_examples import (
+    fresh_examples,
+    only_stored_examples,
+    stored_examples,
+)
 from sbi_lens.analyses.unused import idle_in_training, name_unused
 from sbi_lens.errors import InputError
-from sbi_lens.imaging.mocks.simulator import ImageSimulator
-from sbi_lens.io.mock_images import image_simulator
 from sbi_lens.neural.estimator import Estimator
 from sbi_lens.neural.training import train_estimator
 from sbi_lens.neural.training_settings import Architecture
-from sbi_lens.population.mocks import PopulationSimulator
-from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.runtime.devices import resolve_device, torch_threads
 from sbi_lens.runtime.files import Place
 from sbi_lens.runtime.progress import log
@@ -74,25 +75,26 @@ def _trained(
     command = "train" if store is None else "train --store"
     for line in name_unused(settings, command, idle_in_training(settings)):
         log(line)
-    source = None if store is None else _training_store(store, settings)
-    simulator = (
-        _simulator_of(source)
-        if source and source.holds != "custom"
-        else settings.simulator("training")
-    )
+    analysis = analysis_of(settings)
+    source = None if store is None else Store.open(store).expect(settings.kind)
+    simulator = analysis.simulator_of(source) if source else settings.simulator("training")
+    if source:
+        _check(source)
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
-    build, prepare = network_for(simulator, settings, architecture, source)
+    build, prepare = analysis.network(simulator, architecture, source)
     n_fresh = training.n_lenses * training.epochs
     if target.type != "cpu":
         training = training.for_gpu(source.n_rows * training.epochs if source else n_fresh)
-    if source:
+    if source and not analysis.built_in:
+        examples = only_stored_examples(source, prepare, training, settings.seed)
+    elif source:
         examples = stored_examples(source, simulator, prepare, training, settings.seed)
     else:
         examples = fresh_examples(
-            simulator, prepare, n_fresh, training.batch_size, settings.seed, target
+            analysis, simulator, prepare, n_fresh, training.batch_size, settings.seed, target
         )
     provenance = {
-        "simulator": simulator.model_dump(mode="json", exclude={"psf"}),
+        "simulator": {k: v for k, v in simulator.model_dump(mode="json").items() if k != "psf"},
         "training": training.model_dump(mode="json"),
         "n_lenses": source.n_rows if source else n_fresh,
         "store_seed": source.attributes["seed"] if source else None,
@@ -107,30 +109,10 @@ def _trained(
         )
 
 
-def _simulator_of(store: Store) -> ImageSimulator | PopulationSimulator | SurveySimulator:
-    record = store.attributes["simulator"]
-    if store.holds == "images":
-        return image_simulator(record)
-    return SurveySimulator(**record) if "measuring" in record else PopulationSimulator(**record)
-
-
-def _training_store(location: str | Place, settings: AnyConfig) -> Store:
-    store = Store.open(location).expect(getattr(settings, "kind", "catalogues"))
-    made_by = store.attributes["simulator"]
-    if store.holds == "catalogues" and made_by["purpose"] != "training":
-        raise InputError(
-            f"{store.path} holds one population, from which a network cannot learn how lenses "
-            "depend on it. Make a store with sbi-lens simulate CONFIG --purpose training."
-        )
-    if (
-        store.holds == "custom"
-        and made_by["parameters"] != settings.model_dump(mode="json")["prior"]
-    ):
-        raise InputError(f"{store.path} was drawn from another [prior] than the config's.")
+def _check(store: Store) -> None:
     if store.n_rows < _LEAST_ROWS:
         raise InputError(
             f"{store.path} has {store.n_rows} rows. Training needs at least {_LEAST_ROWS}, and "
             "wants millions."
         )
     store.verify()  # now, and not hours into the training
-    return store

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -114,6 +114,8 @@ class FitOptions(Settings):
 
 
 class Config(Settings):
+    kind: ClassVar[str] = "catalogues"  # which its files leave out
+
     title: str = "Lens population"
     seed: int = Field(0, ge=0)
     model: Model = Model()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sbi_lens.analyses.catalogues.config import Config, FitOptions
 from sbi_lens.analyses.catalogues.fitter import choose_lensing, population_fitter
@@ -39,6 +40,10 @@ class PopulationTrial(Trial):
     def estimator_file(self) -> Path:
         paper = isinstance(self.fitter(), GridFitter)
         return estimator_path(self.estimator, "catalogues" if paper else self.settings.model.mass)
+
+    @property
+    def fit_options(self) -> dict[str, Any]:
+        return self.options.model_dump()
 
     def _fit(self, index: int) -> Receipt:
         random = Random(self.settings.seed, "calibration", index, self.device)

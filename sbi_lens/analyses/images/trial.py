@@ -52,6 +52,10 @@ class ImageTrial(Trial):
     mocks: ImageConfig | None
     options: ImageFitOptions
 
+    @property
+    def fit_options(self) -> dict[str, Any]:
+        return self.options.model_dump()
+
     def _fit(self, index: int) -> Receipt:
         settings, model = self.settings, self.settings.model
         random = Random(settings.seed, "calibration", index, self.device)

@@ -6,7 +6,7 @@ from sbi_lens.report.page import Section, Table, render
 from sbi_lens.workflows.experiments.folder import RunFolder, RunResult
 
 
-def run_custom(settings: CustomConfig, folder: RunFolder) -> RunResult:
+def run_experiment(settings: CustomConfig, folder: RunFolder) -> RunResult:
     path = folder.trained(settings)
     assert path  # such a config always trains
     record = load_estimator(path).provenance

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.analyses.catalogues.config import Config
+from sbi_lens.analyses.kinds import analysis_of
 from sbi_lens.analyses.loading import AnyConfig
 from sbi_lens.errors import InputError
 from sbi_lens.inference.results import Reported
@@ -107,9 +107,8 @@ class RunFolder:
         from sbi_lens.workflows.calibrate import calibrate
 
         log(f"Calibrating on {settings.calibration.surveys:,} surveys")
-        exact = isinstance(settings, Config) and settings.fits[0].method == "exact"
-        out = self.place(CALIBRATION)
-        result = calibrate(settings, out=out, estimator=None if exact else estimator, **self.spread)
+        own = estimator if analysis_of(settings).first_fit_has_network else None
+        result = calibrate(settings, out=self.place(CALIBRATION), estimator=own, **self.spread)
         return [
             *findings(result.summary),
             *result.summary["warnings"],

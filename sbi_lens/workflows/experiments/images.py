@@ -11,7 +11,7 @@ from sbi_lens.workflows.fit_images import fit_images
 from sbi_lens.workflows.simulate import simulate
 
 
-def run_images(settings: ImageConfig, folder: RunFolder) -> RunResult:
+def run_experiment(settings: ImageConfig, folder: RunFolder) -> RunResult:
     estimator, fits, labelled = folder.trained(settings), {}, {}
     for options in settings.fits:
         seen = settings.seen_as(options)

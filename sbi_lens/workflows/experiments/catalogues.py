@@ -16,7 +16,7 @@ from sbi_lens.workflows.fit_population import fit_population
 from sbi_lens.workflows.simulate import simulate
 
 
-def run_population(settings: Config, folder: RunFolder) -> RunResult:
+def run_experiment(settings: Config, folder: RunFolder) -> RunResult:
     simulator = settings.simulator("survey")
     log(f"Simulating the survey of {settings.section('survey').n_lenses:,} lenses")
     survey = simulate(settings, out=folder.place(SURVEY), purpose="survey", device=folder.device)
