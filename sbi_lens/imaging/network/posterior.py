@@ -25,7 +25,7 @@ DRAWS = 256
 # The data enter a share at a time, since they are not linear (Emerick & Reynolds 2013).
 _SHARES = (0.01, 0.14, 0.85)
 _SUBSTRUCTURE = 0.01  # arcsec; the usual miss of rays where satellites and multipoles are left out
-_MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
+MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
 _LEAST_PIXELS, _SAMPLES = 100, 2**11
 _REFINE = "Fit it with --refine"
 
@@ -66,7 +66,7 @@ class NetworkFitter:
                 ~(sight.novelty <= 1) | ~self.network.knows(stamps, ring)
             ),
             f"unsure: the network sees no clear Einstein radius. {_REFINE}": ~(
-                sigma < _MOST_UNSURE * ring
+                sigma < MOST_UNSURE * ring
             ),
             "outside the prior: theta_e. Widen it under [prior]": (
                 (ring + 2 * sigma < low) | (ring - 2 * sigma > high)
