@@ -28,6 +28,16 @@ _LISTED = {
     "H0 (km/s/Mpc)": ("h0", 1),
     "H0 offset": ("h0_offset", 3),
 }
+_PICTURES = (
+    "Grey pixels were not used. With a compass, north is up and east to the left; without one, the "
+    "image had no WCS, and its first row is at the bottom."
+)
+_MODELS = (
+    f"Residuals run from \N{MINUS SIGN}{PULL_LIMIT:g} sigma (blue) to +{PULL_LIMIT:g} (red). "
+    "In a right model, the arcs are those of the second panel, and the source is one compact "
+    "object."
+)
+_NETWORK = "Where a network's model is right, its critical curve runs between the arcs' two sides."
 _METHODS = {
     "refined": "The models were fitted to the pixels.",
     "neural": "The models are the network's, and were not checked against the pixels.",
@@ -96,11 +106,11 @@ def _lenses_section(result: LensResult) -> Section:
         return section
     if ok.sum() >= _LEAST_FOR_HISTOGRAMS:
         section.parts.append(Picture("The lenses that are ok.", quality_figure(lenses[ok])))
+    by_network = lenses.reindex(columns=["method"])["method"].eq("neural")
     section.parts.append(
-        f"Residuals run from \N{MINUS SIGN}{PULL_LIMIT:g} sigma (blue) to +{PULL_LIMIT:g} (red). "
-        "Grey pixels were not used. With a compass, north is up and east to the left; without one, "
-        "the image had no WCS, and its first row is at the bottom. In a right model, the arcs are "
-        "those of the second panel, and the source is one compact object."
+        " ".join(
+            [_PICTURES, *[_MODELS] * (not by_network.all()), *[_NETWORK] * bool(by_network.any())]
+        )
     )
     side = _PANELS[len(shown) > _FEW_LENSES]
     cards = [_card(lens, result, side) for _, lens in shown.iterrows()]

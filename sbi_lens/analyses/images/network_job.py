@@ -74,7 +74,8 @@ class NetworkJob:
         with torch_threads(1):
             for batch in read(block, receipt):
                 quasar, settings = bool(batch.marks["quasar"][0]), self.job.settings
-                fitter = NetworkFitter(self.job.networks(quasar), settings.prior, settings.model)
+                network, real = self.job.networks(quasar), not block[0]["store"]
+                fitter = NetworkFitter(network, settings.prior, settings.model, real)
                 fits, kind = fitter(batch.stamps, batch.marks), KINDS[quasar]
                 prior = fits.prior.model_dump(mode="json", exclude_unset=True)
                 receipt.setdefault(kind, {"rows": [], "prior": prior})["rows"] += batch.rows

@@ -26,6 +26,7 @@ DRAWS = 256
 _SHARES = (0.01, 0.14, 0.85)
 _SUBSTRUCTURE = 0.01  # arcsec; the usual miss of rays where satellites and multipoles are left out
 MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
+_RADIUS_ERROR = 0.03  # relative; what real lenses scatter by beyond their mocks
 _LEAST_PIXELS, _SAMPLES = 100, 2**11
 _REFINE = "Fit it with --refine"
 
@@ -46,6 +47,7 @@ class NetworkFitter:
     network: "ImageEstimator"
     prior: ScenePrior
     tolerances: Tolerances
+    real: bool = False  # whether the lenses are, and so unlike any mock in some way
 
     @torch.inference_mode()
     def __call__(self, stamps: Columns, marks: Columns) -> NetworkFits:
@@ -87,8 +89,9 @@ class NetworkFitter:
     ) -> tuple[Columns, Tensor]:
         """The network's draws, moved to agree with all else; and the chi2 which that cost."""
         sizes, device = [part.means.shape[2] for part in sight.parts], sight.novelty.device
-        normal, shares = balanced_normals(DRAWS, sum(sizes), device)
-        pairs = zip(sight.parts, normal.split(sizes, 1), strict=True)
+        normal, shares = balanced_normals(DRAWS, sum(sizes) + 1, device)
+        *normals, ring_pull = *normal[:, :-1].split(sizes, 1), normal[:, -1]
+        pairs = zip(sight.parts, normals, strict=True)
         mass, *light = (part.draws(shares, own) for part, own in pairs)
         placed, strain = bool(marks["position"].isfinite().any()), 0 * sight.novelty
         stated = "astrometry" in self.tolerances.model_fields_set
@@ -105,6 +108,8 @@ class NetworkFitter:
             strain = strain + cost
         draws = scenes(torch.cat([mass, *light], 2))
         lag = image_misses(draws, marks, astrometry)[1] if placed else 0 * draws["gamma"]
+        if self.real:
+            draws["theta_e"] = draws["theta_e"] * torch.exp(_RADIUS_ERROR * ring_pull)
         return draws | {"lag": lag}, strain
 
     def _under(self, narrowing: Narrowing) -> ScenePrior:
