@@ -82,7 +82,11 @@ class LensFitter:
         agrees = (
             second.status == OK and abs(second.best["theta_e"].item() / ring - 1) < 2 * _SAME_RADIUS
         )
-        return second if agrees else first
+        return (
+            replace(second, diagnostics=second.diagnostics | {"network_start": 1})
+            if agrees
+            else first
+        )
 
     def _with_sersic_light(
         self, prior: ScenePrior, guess: float | None, random: Random, cutout: Cutout

@@ -90,7 +90,7 @@ class NetworkFitter:
         """The network's draws, moved to agree with all else; and the chi2 which that cost."""
         sizes, device = [part.means.shape[2] for part in sight.parts], sight.novelty.device
         normal, shares = balanced_normals(DRAWS, sum(sizes) + 1, device)
-        *normals, ring_pull = *normal[:, :-1].split(sizes, 1), normal[:, -1]
+        *normals, ring_pull = torch.split(normal, [*sizes, 1], 1)
         pairs = zip(sight.parts, normals, strict=True)
         mass, *light = (part.draws(shares, own) for part, own in pairs)
         placed, strain = bool(marks["position"].isfinite().any()), 0 * sight.novelty
@@ -109,7 +109,7 @@ class NetworkFitter:
         draws = scenes(torch.cat([mass, *light], 2))
         lag = image_misses(draws, marks, astrometry)[1] if placed else 0 * draws["gamma"]
         if self.real:
-            draws["theta_e"] = draws["theta_e"] * torch.exp(_RADIUS_ERROR * ring_pull)
+            draws["theta_e"] = draws["theta_e"] * torch.exp(_RADIUS_ERROR * ring_pull.T)
         return draws | {"lag": lag}, strain
 
     def _under(self, narrowing: Narrowing) -> ScenePrior:
