@@ -40,6 +40,11 @@ class Mixture(NamedTuple):
         apart = (means - mean[:, None])[..., None]
         return mean, (shares[..., None, None] * (roots @ roots.mT + apart @ apart.mT)).sum(1)
 
+    def widened(self, scales: Tensor) -> "Mixture":
+        """Each value's spread about its mean, by its own factor."""
+        mean = (self.log_shares.exp()[..., None] * self.means).sum(1, keepdim=True)
+        return Mixture(self.log_shares, mean + scales * (self.means - mean), self.factors / scales)
+
     def draws(self, shares: Tensor, normal: Tensor) -> Tensor:
         """(row, draw, value). Each draw has a number from 0 to 1, and a row of unit normals."""
         each = self.means[:, :, None] + normal @ self.roots.mT

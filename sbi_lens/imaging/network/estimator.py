@@ -21,7 +21,7 @@ from sbi_lens.neural.layers import residual_blocks
 from sbi_lens.neural.mixture import Mixture, SharpMixtureNetwork
 from sbi_lens.neural.novelty import Novelty
 from sbi_lens.neural.training_settings import Architecture
-from sbi_lens.runtime.columns import Columns, concatenate, split, to_device
+from sbi_lens.runtime.columns import Columns, split, to_device
 from sbi_lens.runtime.random import Random
 
 _RING, _USUAL_RING = 14.0, 1.1  # where a quasar's Einstein radius is put, in pixels; in arcsec
@@ -32,6 +32,7 @@ _ZOOMING = (0.05, 0.4)  # in ln
 _NOISE_ERROR = 0.2  # of a noise map, in ln
 _BLUR = 1e-4  # of every latent value, so that one which the prior fixes has a density too
 _BEYOND = 1.25  # a factor past the range of training that does no harm
+_WILD = 5.0  # sigma; a miss counts as no larger
 _LIGHT_WEIGHT = 0.1  # in the loss: light is measured well and matters little
 
 
@@ -45,7 +46,6 @@ class Sight(NamedTuple):
 
 class ImageEstimator(Estimator):
     reads = "images"
-    looks = 2
 
     def __init__(
         self,
@@ -76,10 +76,13 @@ class ImageEstimator(Estimator):
     def see(
         self, stamps: Columns, origin: Tensor | None = None, ring: Tensor | None = None
     ) -> Sight:
-        """Each look is aimed by the one before."""
         origin = rough_centres(stamps) if origin is None else origin
         ring = torch.full_like(origin.real, _USUAL_RING) if ring is None else ring
-        for _ in range(self.looks + self.scenes.quasar):
+        return self.look(stamps, *self.aim(stamps, origin, ring))
+
+    def aim(self, stamps: Columns, origin: Tensor, ring: Tensor) -> tuple[Tensor, Tensor]:
+        """Better guesses, from a look. A quasar, which is zoomed as well, takes two."""
+        for _ in range(1 + self.scenes.quasar):
             sight = self.look(stamps, origin, ring)
             shares, means, _ = sight.parts[0]
             likeliest = means.take_along_dim(shares.argmax(1)[:, None, None], 1)
@@ -88,7 +91,7 @@ class ImageEstimator(Estimator):
                 point(found, "center")[:, 0].to(torch.complex64),
                 found["theta_e"][:, 0].float(),
             )
-        return sight
+        return origin, ring
 
     @property
     def design(self) -> dict[str, Any]:
@@ -134,6 +137,7 @@ class PolarEstimator(ImageEstimator):
     centre: Tensor
     spread: Tensor
     sums: Tensor
+    widening: Tensor
 
     def __init__(
         self,
@@ -157,6 +161,7 @@ class PolarEstimator(ImageEstimator):
         self.register_buffer("centre", latent.mean(0))
         self.register_buffer("spread", latent.std(0))
         self.register_buffer("sums", torch.zeros(3, len(latents.TRAITS), dtype=torch.float64))
+        self.register_buffer("widening", torch.ones(len(latents.MASS)))
         self.novelty = Novelty(torch.eye(width))
         self.ranges = {
             k: [float(x) for x in examples[k].aminmax()] for k in ("pixel_scale", "psf_width")
@@ -164,7 +169,7 @@ class PolarEstimator(ImageEstimator):
 
     def loss(self, columns: Columns) -> Tensor:
         view, planes, conditions = self._shown(columns, *_aim(columns))
-        latent = (self._latent(columns, view) - self.centre) / self.spread
+        latent = self._standard(columns, view)
         if self.training:  # a few held-out mocks would not give these closely enough
             traits = latents.traits(columns).double()
             self.sums += torch.stack([traits**power for power in range(3)]).sum(1)
@@ -177,15 +182,24 @@ class PolarEstimator(ImageEstimator):
         return [w for name, w in inner if w.ndim in (2, 4) and not name.startswith("conditions")]
 
     def finish(self, held_out: Columns) -> None:
-        parts = split(held_out, 256)
-        shown = (self._shown(part, point(part, "center"), part["theta_e"])[1:] for part in parts)
-        features = concatenate({"all": self.embedding(*each)} for each in shown)["all"]
-        self.novelty = Novelty(_alike(features).cpu()).to(features.device)
+        """A density over many values gets each one's own width only roughly. So those are widened
+        to match the misses on mocks, looked at as a fit would."""
+        self.widening.fill_(1.0)
+        features, pulls = [], []
+        for part in split(held_out, 256):
+            aim = self.aim(part, *_aim(part))
+            view, planes, conditions = self._shown(part, *aim)
+            features.append(self.embedding(planes, conditions))
+            mean, covariance = self._mixtures(features[-1])[0].moments()
+            true = self._standard(part, view)[:, : mean.shape[1]]
+            pulls.append((true - mean) / covariance.diagonal(0, 1, 2).sqrt())
+        self.widening.copy_(torch.cat(pulls).clamp(-_WILD, _WILD).square().mean(0).sqrt())
+        self.novelty = Novelty(_alike(torch.cat(features)).cpu()).to(self.widening.device)
 
     def look(self, stamps: Columns, origin: Tensor, ring: Tensor) -> Sight:
         view, planes, conditions = self._shown(stamps, origin, ring)
-        features = self.embedding(planes, conditions)
-        return Sight(view, self._mixtures(features), self.novelty(_alike(features)))
+        mass, light = self._mixtures(features := self.embedding(planes, conditions))
+        return Sight(view, (mass.widened(self.widening), light), self.novelty(_alike(features)))
 
     def scenes_of(self, latent: Tensor) -> Columns:
         size = latent.shape[-1]
@@ -230,6 +244,9 @@ class PolarEstimator(ImageEstimator):
         scene = view.to_network({name: examples[name][:, None] for name in self.names})
         found = latents.encoded(scene)
         return torch.cat([found[name] for name in self.names], 1) + examples["blur"]
+
+    def _standard(self, examples: Columns, view: View) -> Tensor:
+        return (self._latent(examples, view) - self.centre) / self.spread
 
     def _mixtures(self, features: Tensor) -> tuple[Mixture, ...]:
         hidden, densities = self.hidden(features), list[Any](self.densities)

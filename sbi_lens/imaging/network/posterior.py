@@ -22,8 +22,6 @@ if TYPE_CHECKING:  # sbi takes seconds to import
     from sbi_lens.imaging.network.estimator import ImageEstimator, Sight
 
 DRAWS = 256
-# The data enter a share at a time, since they are not linear (Emerick & Reynolds 2013).
-_SHARES = (0.01, 0.14, 0.85)
 _SUBSTRUCTURE = 0.01  # arcsec; the usual miss of rays where satellites and multipoles are left out
 MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
 _RADIUS_ERROR = 0.03  # relative; what real lenses scatter by beyond their mocks
@@ -100,12 +98,11 @@ class NetworkFitter:
         def scenes(latent: Tensor) -> Columns:
             return sight.view.from_network(self.network.scenes_of(latent))
 
-        for share in _SHARES * (placed or len(narrowing.used) > 0):
+        if placed or len(narrowing.used):
             scene = scenes(mass)
             misses = [narrowing.misses(scene)]
             misses += [image_misses(scene, marks, astrometry)[0]] if placed else []
-            mass, cost = assimilated(mass, share**0.5 * torch.cat(misses, 2))
-            strain = strain + cost
+            mass, strain = assimilated(mass, torch.cat(misses, 2))
         draws = scenes(torch.cat([mass, *light], 2))
         lag = image_misses(draws, marks, astrometry)[1] if placed else 0 * draws["gamma"]
         if self.real:
