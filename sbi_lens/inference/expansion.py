@@ -3,18 +3,20 @@
 import torch
 from torch import Tensor
 
-_RIDGE, _FLOOR, _HEADROOM = 1e-4, 0.02, 1.0
+FLOOR, _RIDGE, _HEADROOM = 0.02, 1e-4, 1.0
 _FARTHEST = 2.5  # standard deviations of the points tried, past which a quartic is not followed
 
 
 class Expansion:
     """For each item and each output y >= 0, ln(y + floor) as a quadratic in the item's inputs.
 
-    The floor, a fiftieth of the largest y tried, serves outputs that fall to zero. If the last
+    The floor, a share of the largest y tried, serves outputs that fall to zero. If the last
     input is `loose`, and so goes far, there are also its fourth power and its square times each.
     """
 
-    def __init__(self, inputs: list[Tensor], outputs: list[Tensor], loose: bool = False) -> None:
+    def __init__(
+        self, inputs: list[Tensor], outputs: list[Tensor], loose: bool = False, floor: float = FLOOR
+    ) -> None:
         """Each is (point, item), and the quadratics are fitted to those by least squares."""
         self._varying = [i for i, x in enumerate(inputs) if x.std(0).max() > 1e-5]
         self._loose = loose and len(inputs) - 1 in self._varying
@@ -26,7 +28,7 @@ class Expansion:
         if self._loose:
             terms += [x[-1] ** 2 * b for b in (x[-1] ** 2, *x)]
         design = torch.stack(terms, -1).transpose(0, 1).double()
-        floors = _FLOOR * values.amax(1, keepdim=True) + 1e-12
+        floors = floor * values.amax(1, keepdim=True) + 1e-12
         logs = torch.log(values + floors).double()
         ridge = _RIDGE * (torch.arange(len(terms), device=logs.device) > 0).diag()
         fitted = torch.linalg.solve(design.mT @ design + ridge, design.mT @ logs).float()

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sbi_lens.inference.expansion import Expansion
+from sbi_lens.inference.expansion import FLOOR, Expansion
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions, sobol_normals
@@ -33,7 +33,9 @@ class _Expanded:
         self._names = [name for name in outputs if name in galaxies]
         inputs = [x.expand_as(galaxies["chance"]) for x in self._inputs(galaxies)]
         values, loose = [galaxies[k] for k in self._names], bool(draws.population.mass.shape)
-        self._expansion = values and Expansion(inputs, values, loose)
+        # A ring that outgrows a fibre takes its cross-section steeply to zero, as no logarithm can.
+        fibre = draws.population.selection and draws.population.selection.fibre
+        self._expansion = values and Expansion(inputs, values, loose, 3.0 if fibre else FLOOR)
 
     def __call__(self, hyper: Columns) -> Columns:
         galaxies = self.draws.galaxies(hyper)
@@ -42,8 +44,8 @@ class _Expanded:
 
     def _inputs(self, galaxies: Columns) -> list[Tensor]:
         mass = self.draws.population.mass
-        names = [*mass.quantities, *filter(None, [mass.shape])]  # the shape comes last
         lensing = [galaxies["distance_ratio"].log()] if "source_limit" in self._names else []
+        names = [*mass.quantities, *filter(None, [mass.shape])]  # the shape comes last
         return lensing + [galaxies[name] for name in names]
 
 
@@ -109,9 +111,11 @@ class Normaliser:
                 break
             count = min(count * 2 ** math.ceil(1.3 * math.log2(excess)), _MOST_FINE)
         misses, centre = found._misses(rows)[0], {name: rows[name].mean() for name in free}
-        design = torch.stack([rows[name] - centre[name] for name in free], 1).cpu().double()
-        scale = design.std(0)
-        slopes = torch.linalg.pinv(design / scale) @ (misses - misses.mean()) / scale
+        every, design = (
+            torch.stack([x[k] - centre[k] for k in free], 1).cpu().double() for x in (hyper, rows)
+        )
+        whitening = torch.linalg.cholesky(every.T @ every / len(every)).inverse().T
+        slopes = whitening @ _ridge_regression(design @ whitening, misses - misses.mean())
         return replace(found, correction=(centre, dict(zip(free, slopes.tolist(), strict=True))))
 
     def errors(self, hyper: Columns) -> tuple[float, float]:
@@ -164,6 +168,16 @@ def per_lens(likelihood: Hierarchy) -> Callable[[Columns], Tensor]:
     if not isinstance(shared, Normaliser):
         return likelihood.per_item
     return lambda hyper: likelihood.per_item(hyper) - shared.log_z(hyper)[:, None]
+
+
+def _ridge_regression(design: Tensor, values: Tensor) -> Tensor:
+    """With the penalty that best predicts each row from the rest. Rows are few, so where the misses
+    are not linear, plain least squares would add more error than it removes."""
+    left, sizes, right = torch.linalg.svd(design, full_matrices=False)
+    kept = sizes**2 / (sizes**2 + torch.logspace(-3, 4, 15, dtype=sizes.dtype)[:, None])
+    weights = kept * (values @ left)
+    unexplained = (values - weights @ left.T) / (1 - 1 / len(values) - kept @ left.square().T)
+    return (weights[unexplained.square().sum(1).argmin()] / sizes) @ right
 
 
 def _spread(rows: Columns, count: int) -> Columns:

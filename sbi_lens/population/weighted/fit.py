@@ -22,6 +22,7 @@ from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
 MAX_NODE_ERROR = 0.3  # in the log-likelihood, as `coreset.MAX_ERROR`
+MAX_SELECTION_ERROR = 0.45
 FUNNELS = ("sigma_dm", "sigma_gamma")
 _FEWEST, _MOST, _MOST_IN_ALL = 64, 4096, 2**24  # nodes a lens, and for a catalogue
 _CHECKED_ROWS = 24
@@ -84,7 +85,8 @@ def fit_weighted(
         if isinstance(likelihood.shared, Normaliser):
             expansion, own = likelihood.shared.errors(take(checked, slice(_CHECKED_ROWS // 2)))
             errors["selection_error"] = math.hypot(expansion, own)
-        if max(errors["grid_error"], expansion) <= MAX_NODE_ERROR or attempt == _ATTEMPTS:
+        enough = errors["grid_error"] <= MAX_NODE_ERROR and expansion <= MAX_SELECTION_ERROR
+        if enough or attempt == _ATTEMPTS:
             break
         log(f"The log-likelihood is off by {max(errors.values()):.2f}: laying finer nodes")
         mode = Gaussian(latent.mean(0).numpy(), np.atleast_2d(latent.T.cov().numpy()))
