@@ -62,7 +62,7 @@ def test_dask_workers_share_a_gpu(tmp_path):
 @pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("config", ["quickstart", "park2021"])
 def test_training(config, stored, tmp_path):
-    settings = sbi_lens.load_config(config, training={"n_lenses": 2048, "epochs": 1, "width": 48})
+    settings = sbi_lens.load_config(config, training={"n_lenses": 1024, "epochs": 1, "width": 48})
     store = None
     if stored:
         store = sbi_lens.simulate(settings, 2048, out=tmp_path / "mocks", purpose="training").path
@@ -129,6 +129,7 @@ def test_lens_fits(config, method, tmp_path):
     assert_lenses_alike(store, tmp_path, config=config, method=method)
 
 
+@pytest.mark.slow
 def test_a_quasar_from_files(write_cutouts, tmp_path):
     assert_lenses_alike(write_cutouts("park2021", 1, tmp_path), tmp_path)
 

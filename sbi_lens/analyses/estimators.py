@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -95,6 +95,6 @@ class ImageNetworks:
     def __call__(self, quasar: bool) -> Any:
         return load_estimator(self.quasars if quasar else self.galaxies, "images", self.device)
 
-    @property
+    @cached_property
     def checksum(self) -> int:
         return checksum(self.quasars) ^ checksum(self.galaxies)

@@ -125,10 +125,6 @@ class SimulatorEstimator(Estimator):
         return self.novelty(self._features(columns))
 
     def matrices(self) -> list[nn.Parameter]:
-        import os
-
-        if os.environ.get("NOMUON"):
-            return []
         # The layers that start at zero are left out: Muon would give them a full step at once.
         return [
             w

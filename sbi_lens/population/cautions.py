@@ -12,7 +12,7 @@ from sbi_lens.population.checks import STATISTICS, Check
 from sbi_lens.population.exact_fit import MAX_GRID_ERROR
 from sbi_lens.population.fitter import OUTLIER, UNMEASURED, PopulationFit, PopulationFitter
 from sbi_lens.population.prior_limits import prior_limits
-from sbi_lens.population.weighted.fit import MAX_NODE_ERROR
+from sbi_lens.population.weighted.fit import MAX_NODE_ERROR, MAX_SELECTION_ERROR
 from sbi_lens.runtime.columns import Columns
 
 
@@ -27,7 +27,7 @@ def cautions(
             "Raise max_calls under [sampling] in a config."
         )
     limit = MAX_NODE_ERROR if "nodes" in diagnostics else MAX_GRID_ERROR
-    if diagnostics.get("selection_error", 0) > 1.5 * MAX_NODE_ERROR:
+    if diagnostics.get("selection_error", 0) > MAX_SELECTION_ERROR:
         found.append(
             f"The selection's normaliser is off by {diagnostics['selection_error']:.2f} in "
             "log-likelihood, which may move a parameter by as many sigma."

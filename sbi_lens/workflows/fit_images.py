@@ -124,7 +124,9 @@ def fit_images(
     names |= dict.fromkeys((BLOCKS, BLOCK_ARRAYS), len(blocks))
     with claim_folder(folder, names, (source, config, estimator), overwrite, SETTINGS) as output:
         if not overwrite:
-            check_same_fit(output, lens_record, record["model"])
+            # A release may bring other built-in networks. Its lenses are then fitted again.
+            stated = {k: v for k, v in lens_record.items() if estimator or k != "estimator_crc32"}
+            check_same_fit(output, stated, record["model"])
         resume(output, quick, rows, blocks, lens_record, source, overwrite)
         if blind and not is_blinded(folder):
             withdraw(output)

@@ -33,6 +33,7 @@ unused = 3
 n_lenses = 6000
 epochs = 8
 width = 32
+density = "mixture"
 [calibration]
 surveys = 150
 """

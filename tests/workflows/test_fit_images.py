@@ -209,6 +209,7 @@ def test_a_wrong_model_and_a_narrow_prior_are_flagged(lens, park, tmp_path):
     assert found.lenses["status"][0].startswith("outside the prior: theta_e = 0.")
 
 
+@pytest.mark.slow
 def test_a_stopped_fit_resumes_and_the_order_of_lenses_changes_nothing(park, tmp_path, monkeypatch):
     store = sbi_lens.simulate(park, 4, out=tmp_path / "mocks").path
     whole = sbi_lens.fit_images(store, out=tmp_path / "whole", config=park)

@@ -26,6 +26,7 @@ def test_galaxy_galaxy_lenses_are_calibrated(tmp_path):
     assert abs(result.parameters["mu_slope"]["median"] - 2) < 3 * result.posterior.sigma("mu_slope")
 
 
+@pytest.mark.slow
 def test_files_of_both_kinds_are_told_apart_and_join_one_population(write_cutouts, tmp_path):
     quasars, galaxies = (write_cutouts(name, 2, tmp_path) for name in ("park2021", "galaxies"))
     unplaced = quasars[1:].drop(columns=quasars.filter(regex="^(x|y|dt)_"))

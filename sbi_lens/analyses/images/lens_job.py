@@ -60,6 +60,7 @@ class LensJob:
         own = {key: value for key, value in lens.items() if key not in ("row", "name", "bands")}
         bands = [{k: v for k, v in row.items() if k != "name"} for row in lens["bands"]]
         parts = [_MODEL, self.flexible, name, own, bands, stamps, lens["store"] and lens["row"]]
+        parts.append(self.networks.checksum)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
     def __call__(self, lens: Lens) -> Receipt:

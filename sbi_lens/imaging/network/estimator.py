@@ -21,7 +21,7 @@ from sbi_lens.neural.layers import residual_blocks
 from sbi_lens.neural.mixture import Mixture, SharpMixtureNetwork
 from sbi_lens.neural.novelty import Novelty
 from sbi_lens.neural.training_settings import Architecture
-from sbi_lens.runtime.columns import Columns, split, to_device
+from sbi_lens.runtime.columns import Columns, split, take, to_device
 from sbi_lens.runtime.random import Random
 
 _RING, _USUAL_RING = 14.0, 1.1  # where a quasar's Einstein radius is put, in pixels; in arcsec
@@ -32,6 +32,7 @@ _ZOOMING = (0.05, 0.4)  # in ln
 _NOISE_ERROR = 0.2  # of a noise map, in ln
 _BLUR = 1e-4  # of every latent value, so that one which the prior fixes has a density too
 _BEYOND = 1.25  # a factor past the range of training that does no harm
+_ENOUGH = 3300  # mocks, to set scales by
 _WILD = 5.0  # sigma; a miss counts as no larger
 _LIGHT_WEIGHT = 0.1  # in the loss: light is measured well and matters little
 
@@ -157,7 +158,8 @@ class PolarEstimator(ImageEstimator):
                 (len(self.names) - len(latents.MASS), 1),
             )
         )
-        latent = self._latent(examples, self._shown(examples, *_aim(examples))[0])
+        some = take(examples, slice(_ENOUGH))
+        latent = self._latent(some, self._shown(some, *_aim(some))[0])
         self.register_buffer("centre", latent.mean(0))
         self.register_buffer("spread", latent.std(0))
         self.register_buffer("sums", torch.zeros(3, len(latents.TRAITS), dtype=torch.float64))
@@ -186,7 +188,7 @@ class PolarEstimator(ImageEstimator):
         to match the misses on mocks, looked at as a fit would."""
         self.widening.fill_(1.0)
         features, pulls = [], []
-        for part in split(held_out, 256):
+        for part in split(take(held_out, slice(_ENOUGH)), 256):
             aim = self.aim(part, *_aim(part))
             view, planes, conditions = self._shown(part, *aim)
             features.append(self.embedding(planes, conditions))
