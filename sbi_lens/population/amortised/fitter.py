@@ -4,14 +4,13 @@ import math
 from collections.abc import Set
 from dataclasses import replace
 
-import numpy as np
-
 from sbi_lens.errors import InputError
 from sbi_lens.inference.bias import moved, replicas_for, tilted
 from sbi_lens.inference.coreset import climb, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.neural.column_estimator import ColumnEstimator
+from sbi_lens.population.amortised.compressed import CompressedFit
 from sbi_lens.population.amortised.likelihood import Networks
 from sbi_lens.population.fitter import Found, Sieve, rows_where
 from sbi_lens.population.galaxies import Population
@@ -29,8 +28,8 @@ from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
-_SEARCHED_LENSES, _MANY_LENSES = 300, 5000
-_MOST_MOCKS, _ROUGH_MOCKS = 600_000, 100_000
+_SEARCHED_LENSES, _MANY_LENSES = 300, 2000
+_MOST_MOCKS = 600_000
 _NORMALISER_DRAWS = 2**13
 _SUSPECT = 4.8  # sigma: a lens that surprises the networks this much goes to the exact nodes
 
@@ -51,19 +50,25 @@ class AmortisedFitter(WeightedFitter):
             find_mode(searched, self.population, some, prior, random),
             networks.likelihood(lenses),
         )
-        # The networks' bias grows as N, so with many lenses it is first removed roughly.
         count = replicas_for(n, _MOST_MOCKS)
-        for mocks in (
-            [0] * (n > _SEARCHED_LENSES) + [_ROUGH_MOCKS] * (n > _MANY_LENSES) + [count * n]
-        ):
-            focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
+        if n > _MANY_LENSES:
+            fit = CompressedFit(networks, self.lensing, prior, random)
+            posterior = fit.posterior(lenses, mode, count, self.sampling)
+            focus = prior.complete(posterior.thinned(FOCUS_DRAWS))
             whole = normalised(items, self.population, lenses, focus, _NORMALISER_DRAWS, random)
-            likelihood = (
-                self._corrected(networks, whole, lenses, mode, mocks, random) if mocks else whole
+        else:
+            for mocks in [0] * (n > _SEARCHED_LENSES) + [count * n]:
+                focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
+                likelihood = whole = normalised(
+                    items, self.population, lenses, focus, _NORMALISER_DRAWS, random
+                )
+                if mocks:
+                    likelihood = self._corrected(networks, whole, lenses, mode, mocks, random)
+                mode = climb(likelihood, prior, mode)
+            posterior = sample_through_coreset(
+                likelihood, prior, mode, FUNNELS, self.sampling, random
             )
-            mode = climb(likelihood if mocks else _thinned(likelihood), prior, mode)
-        posterior = sample_through_coreset(likelihood, prior, mode, FUNNELS, self.sampling, random)
-        posterior = moved(posterior, prior, count)
+            posterior = moved(posterior, prior, count)
 
         log("Finding each lens's posterior")
         draws = self._draws(posterior, RANGE_DRAWS if n <= _MANY_LENSES else 2)
@@ -90,11 +95,6 @@ class AmortisedFitter(WeightedFitter):
         parts = whole.shared, self.population, lenses, self.prior, mode.mean
         gradient = mean_gradient(networks.likelihood, *parts, count, random)
         return tilted(whole, self.prior, mode, gradient)
-
-
-def _thinned(likelihood: Hierarchy) -> Hierarchy:
-    rows = np.arange(0, len(likelihood), math.ceil(len(likelihood) / _MANY_LENSES))
-    return likelihood.subset(rows, np.full(len(rows), len(likelihood) / len(rows)))
 
 
 def check_estimator(estimator: ColumnEstimator, population: Population, have: Set[str]) -> None:

@@ -3,7 +3,7 @@
 To first order, one that is not moves the posterior by its covariance times that gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.priors import Prior
 from sbi_lens.population.galaxies import Population
+from sbi_lens.population.selection.draws import Tilt
 from sbi_lens.population.selection.normaliser import Normaliser
 from sbi_lens.population.surveys.observing import replicas
 from sbi_lens.population.unknown_selection import FEW_LENSES, matching_limit
@@ -39,19 +40,32 @@ def mean_gradient(
     point = torch.tensor(latent[None], requires_grad=True)
     hyper = prior.from_normal(point)
     best = {name: values.detach() for name, values in hyper.items()}
-    population = _with_likely_limit(population, lenses, best, random)
     tilt = shared.tilt if isinstance(shared, Normaliser) else None
     total, kept = np.zeros(len(latent)), 0
-    for start in range(0, count, _AT_ONCE):
-        rows = torch.arange(start, min(start + _AT_ONCE, count), device=random.device)
-        mocks = replicas(population, best, take(lenses, rows % n_rows(lenses)), tilt, random)
-        mocks = take(mocks, mocks["radius"].isfinite())
+    for mocks in mock_catalogues(population, lenses, best, tilt, count, random):
         total += likelihood_of(mocks).scores(prior, latent)[:, 1:].sum(0)
         kept += n_rows(mocks)
     found = torch.from_numpy(total / kept)
     if isinstance(shared, Normaliser):
         found -= torch.autograd.grad(shared.log_z(hyper).sum(), point)[0][0]
     return found
+
+
+def mock_catalogues(
+    population: Population,
+    lenses: Columns,
+    hyper: Columns,
+    tilt: Tilt | None,
+    count: int,
+    random: Random,
+) -> Iterator[Columns]:
+    """In parts: `count` mocks of the lenses, less any that are no lens, for one row of hyper."""
+    population, n = _with_likely_limit(population, lenses, hyper, random), n_rows(lenses)
+    order = random.permutation(n)  # so that the first part is like the whole
+    for start in range(0, count, _AT_ONCE):
+        rows = order[torch.arange(start, min(start + _AT_ONCE, count), device=random.device) % n]
+        mocks = replicas(population, hyper, take(lenses, rows), tilt, random)
+        yield take(mocks, mocks["radius"].isfinite())
 
 
 def many_pairs(lenses: Columns) -> bool:

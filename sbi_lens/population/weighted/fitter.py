@@ -56,7 +56,8 @@ class WeightedFitter(PopulationFitter):
 
     def _unfit(self, sieve: Sieve, random: Random) -> None:
         used, lenses = sieve.used, sieve.kept
-        rows = rows_where(lenses["radius"].isfinite())
+        # A source of unknown redshift can give a ring of almost any size.
+        rows = rows_where(lenses["radius"].isfinite() & lenses["z_source"].isfinite())
         # Tenfold slips show in any model, so the paper's looks for them.
         model = Model(h0=self.model.h0, omega_m=self.model.omega_m)
         rings = _as_rings(take(lenses, rows), model)
