@@ -26,9 +26,12 @@ def test_simulate_then_fit(command, tmp_path):
     (tmp_path / "short.toml").write_text("[sampling]\neffective_draws = 100\n")
     assert "30 rows" in command("simulate short.toml -n 30 --seed 4 --out mocks").stdout
     assert json.loads(command("info mocks --json").stdout)["seed"] == 4
-    done = command("fit population mocks --config short.toml --model base --out fit --workers 0")
+    done = command(
+        "fit population mocks --config short.toml --model base --ignore-magnification --out fit"
+        " --workers 0"
+    )
     assert done.returncode == 0
-    assert "exact, base model, half-separation" in done.stdout
+    assert "exact, base model, half-separation, no magnifications" in done.stdout
     assert "Converged" in done.stdout
     assert "Sampling" in done.stderr
     assert "Warning" not in done.stderr

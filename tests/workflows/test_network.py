@@ -162,3 +162,9 @@ def test_real_lenses(name, reference, tmp_path):
     assert ok.mean() >= 2 / 3
     assert (miss < 1.96 * both["theta_e_err"])[ok].mean() >= 0.85
     assert (both["theta_e_err"] / both["theta_e"])[ok].median() <= 0.1
+
+
+def test_the_network_alone_is_flagged_where_bright_images_pull_it_off_the_lens(park, tmp_path):
+    store = sbi_lens.simulate(park, 125, out=tmp_path / "mocks", seed=0)
+    cusp = fit(store.path, tmp_path / "fit", config=park).lenses.iloc[124]
+    assert cusp["status"] != "ok" or cusp["theta_e"] == pytest.approx(1.101, abs=0.02)
