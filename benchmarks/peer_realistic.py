@@ -12,7 +12,7 @@ from lenstronomy.ImSim.image_model import ImageModel
 from lenstronomy.LensModel.lens_model import LensModel
 from lenstronomy.LightModel.light_model import LightModel
 from lenstronomy_peer import Peer
-from peer_simulation import ours
+from peer_simulation import median_times, ours
 from scipy.ndimage import convolve
 
 import sbi_lens
@@ -72,13 +72,7 @@ def main():
     simulator = sbi_lens.load_config("realistic", instrument=instrument).simulator("survey")
     runs = {"sbi_lens": ours(simulator, CPU)}
     runs["lenstronomy"] = with_lenstronomy(simulator, simulator(Random(0, "benchmark")))
-    times = {name: [] for name in runs}
-    for seed in range(ROUNDS + 1):
-        for name, run in runs.items():
-            start = time.process_time()
-            n = run(seed)
-            times[name].append((time.process_time() - start) / n)
-    mine, theirs = (np.median(found[1:]) for found in times.values())  # the first compiles
+    mine, theirs = median_times(runs, ROUNDS, time.process_time).values()
     print(f"{1000 * mine:.2f} ms an image; lenstronomy {1000 * theirs:.2f}: {theirs / mine:.1f}x")
 
 

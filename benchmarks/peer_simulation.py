@@ -71,6 +71,17 @@ def with_caustics(simulator, batch):
     return run
 
 
+def median_times(runs, rounds, clock):
+    """Seconds an image. The runs take turns, so that a busy machine slows all alike."""
+    times = {name: [] for name in runs}
+    for seed in range(rounds + 1):
+        for name, run in runs.items():
+            start = clock()
+            n = run(seed)
+            times[name].append((clock() - start) / n)
+    return {name: np.median(found[1:]) for name, found in times.items()}  # the first compiles
+
+
 def main(device="cpu"):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -81,13 +92,7 @@ def main(device="cpu"):
     runs["lenstronomy"] = with_lenstronomy(simulator, mocks)
     if importlib.util.find_spec("caustics"):
         runs |= {f"caustics, {batch}": with_caustics(simulator, batch) for batch in (2, 4, 32)}
-    times = {name: [] for name in runs}
-    for seed in range(ROUNDS + 1):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            n = run(seed)
-            times[name].append((time.perf_counter() - start) / n)
-    medians = {name: np.median(found[1:]) for name, found in times.items()}  # the first compiles
+    medians = median_times(runs, ROUNDS, time.perf_counter)
     for name, median in medians.items():
         print(f"{name:12} {1000 * median:6.3f} ms an image, {median / medians['sbi_lens']:5.1f}x")
 

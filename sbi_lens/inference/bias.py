@@ -50,16 +50,17 @@ def replicas_for(n_items: int, most_mocks: float = np.inf) -> int:
     return int(min(wanted, max(most_mocks / n_items, _FEWEST_REPLICAS)))
 
 
+def stretch(prior: Prior, latent: np.ndarray) -> Tensor:
+    """(free,): each parameter's derivative by its unit-normal coordinate, at this point."""
+    point = torch.tensor(latent, requires_grad=True)
+    values = prior.from_normal(point[None])
+    return torch.autograd.grad([values[name].sum() for name in prior.free], point)[0]
+
+
 def tilted(likelihood: Hierarchy, prior: Prior, mode: Gaussian, gradient: Tensor) -> Hierarchy:
     """Less one item's mean `gradient` at the mode, in the prior's unit-normal space, for each."""
-    point, n, shared = (
-        torch.tensor(mode.mean, requires_grad=True),
-        len(likelihood),
-        likelihood.shared,
-    )
-    values = prior.from_normal(point[None])
-    stretch = torch.autograd.grad([values[name].sum() for name in prior.free], point)[0]
-    bias = Tilt(prior, mode, n * gradient / stretch, n)
+    n, shared = len(likelihood), likelihood.shared
+    bias = Tilt(prior, mode, n * gradient / stretch(prior, mode.mean), n)
     return replace(likelihood, shared=lambda values: shared(values).cpu() - bias(values))
 
 

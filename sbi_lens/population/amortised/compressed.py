@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sbi_lens.inference.bias import stretch
 from sbi_lens.inference.laplace import Gaussian, laplace
 from sbi_lens.inference.mcmc import sample
 from sbi_lens.inference.posterior import Posterior
@@ -26,7 +27,7 @@ from sbi_lens.population.model import Lensing
 from sbi_lens.population.selection.draws import Tilt, Typical
 from sbi_lens.population.surveys.bias import mock_catalogues
 from sbi_lens.population.weighted.nodes import LensNodes
-from sbi_lens.population.weighted.placing import adapt, hierarchy
+from sbi_lens.population.weighted.placing import mock_likelihood
 from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.random import Random
 
@@ -76,10 +77,7 @@ class CompressedFit:
 
     def _summary(self, lenses: Columns, latent: np.ndarray, count: int, exact: int) -> _Summary:
         prior, population, random = self.prior, self.networks.population, self.random
-        point = torch.tensor(latent[None], requires_grad=True)
-        values = prior.from_normal(point)
-        stretch = torch.autograd.grad([values[name].sum() for name in prior.free], point)[0][0]
-        hyper = {name: value.detach() for name, value in values.items()}
+        hyper = prior.from_normal(torch.tensor(latent[None]))
         tilt, parts = None, list[np.ndarray]()
         if population.selection:
             tilt = Tilt.towards(population, Typical.of(lenses), hyper, random)
@@ -99,20 +97,17 @@ class CompressedFit:
         scale = _whitening(simulated) / np.sqrt(1 / len(seen) + 1 / len(simulated))
         miss, slopes = scale @ (seen.mean(0) - simulated.mean(0)), scale @ response
         at = {name: hyper[name][0] for name in prior.free}
-        return _Summary(at, torch.from_numpy(miss), torch.from_numpy(slopes) / stretch)
+        return _Summary(
+            at, torch.from_numpy(miss), torch.from_numpy(slopes) / stretch(prior, latent)
+        )
 
     def _scores(self, lenses: Columns, latent: np.ndarray) -> np.ndarray:
         return self.networks.likelihood(lenses).scores(self.prior, latent)[:, 1:]
 
     def _exact_scores(self, mocks: Columns, latent: np.ndarray) -> np.ndarray:
         focus = self.prior.from_normal(torch.from_numpy(latent + np.array([[-0.02], [0.02]])))
-        adapt(
-            nodes := LensNodes.of(self.networks.population, mocks, self.lensing),
-            focus,
-            self.random,
-            64,
-        )
-        return hierarchy(nodes, 128, focus, self.random).scores(self.prior, latent)[:, 1:]
+        nodes = LensNodes.of(self.networks.population, mocks, self.lensing)
+        return mock_likelihood(nodes, focus, self.random).scores(self.prior, latent)[:, 1:]
 
 
 def _whitening(rows: np.ndarray) -> np.ndarray:

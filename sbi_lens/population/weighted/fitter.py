@@ -32,7 +32,7 @@ from sbi_lens.population.surveys.checks import SURVEYS, predictive_checks
 from sbi_lens.population.weighted.fit import WeightedFit, fit_weighted, mode_of
 from sbi_lens.population.weighted.lens_posteriors import lens_posteriors
 from sbi_lens.population.weighted.nodes import LensNodes
-from sbi_lens.population.weighted.placing import adapt, hierarchy
+from sbi_lens.population.weighted.placing import adapt, mock_likelihood
 from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
@@ -124,8 +124,8 @@ class WeightedFitter(PopulationFitter):
         focus = prior.from_normal(torch.stack([centre, centre + 0.02]))
 
         def likelihood_of(mocks: Columns) -> Hierarchy:
-            adapt(nodes := LensNodes.of(self.population, mocks, self.lensing), focus, random, 64)
-            return hierarchy(nodes, 128, focus, random)
+            nodes = LensNodes.of(self.population, mocks, self.lensing)
+            return mock_likelihood(nodes, focus, random)
 
         parts = fit.likelihood.shared, self.population, lenses, prior, centre.numpy()
         gradient = mean_gradient(likelihood_of, *parts, _COPIES * n, random)

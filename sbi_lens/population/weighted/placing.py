@@ -33,6 +33,12 @@ def hierarchy(nodes: LensNodes, count: int, focus: Columns, random: Random) -> H
     return Hierarchy(laid(nodes, count, focus, random), partial(log_terms, nodes.population))
 
 
+def mock_likelihood(nodes: LensNodes, focus: Columns, random: Random) -> Hierarchy:
+    """From few nodes, since only a mean over many mocks is wanted."""
+    adapt(nodes, focus, random, 64)
+    return hierarchy(nodes, 128, focus, random)
+
+
 def _shares(nodes: LensNodes, columns: Columns, hyper: Columns) -> Tensor:
     """(lens, node): of each lens's posterior, averaged over the rows."""
     terms = Hierarchy(columns, partial(log_terms, nodes.population)).node_terms(hyper)
