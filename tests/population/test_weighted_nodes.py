@@ -17,7 +17,7 @@ from sbi_lens.population.galaxies import Population
 from sbi_lens.population.measurements import measurements, with_rules
 from sbi_lens.population.model import Model
 from sbi_lens.population.observables import power_law_slope
-from sbi_lens.population.selection.draws import Tilt, sobol_normals
+from sbi_lens.population.selection.draws import Tilt
 from sbi_lens.population.selection.finding import mean_finding
 from sbi_lens.population.selection.normaliser import normalised, per_lens
 from sbi_lens.population.selection.settings import Fibre, ParentSettings, SelectionSettings
@@ -38,7 +38,7 @@ SURVEYS = {
     "contracted": {
         "model": {"mass": "contracted", "halo_follows": "true"},
         "parent": PARENT,
-        "survey": EVERYTHING | {"sersic_index": 4.0, "truth": {"sigma_alpha": 0.08}},
+        "survey": EVERYTHING | {"truth": {"sigma_alpha": 0.08}},
     },
     "images": {"parent": PARENT, "survey": {"missing_z_source": 0.3}},
     "slacs-power-law": {},
@@ -177,10 +177,7 @@ def test_a_table_of_parents_selects_as_their_formula_does(tmp_path):
     hyper = {name: torch.tensor([value, value]) for name, value in simulator.truth.items()}
     hyper["log_alpha_sps"][1] += 0.1
     totals = [
-        Tilt.towards(p, simulator.typical, hyper, random)
-        .draws(sobol_normals(2**14, random))
-        .total(hyper)
-        .numpy()
+        Tilt.towards(p, simulator.typical, hyper, random).sobol(2**14, random).total(hyper).numpy()
         for p in (formula, listed)
     ]
     assert totals[1] == pytest.approx(totals[0], rel=0.06)
@@ -192,3 +189,12 @@ def test_a_table_of_parents_selects_as_their_formula_does(tmp_path):
     ]
     assert masses[0] < 11.36  # Eddington's bias
     assert masses[1] == pytest.approx(masses[0], abs=0.015)
+
+
+def test_mocks_are_selected_with_their_own_sersic_index():
+    survey = {"images": False, "sersic_index": {"log_uniform": [1, 9]}}
+    survey["truth"] = {"theta_0": 1.0, "log_a": 2.5}
+    config = sbi_lens.load_config(None, parent=PARENT, survey=survey)
+    mocks = simulate_rows(config.simulator("survey"), 2, 0, 2**13)
+    assert mocks["true_theta_e"].min() > 0.96
+    assert mocks["sersic_index"].log().mean() == pytest.approx(np.log(3), abs=0.025)

@@ -1,11 +1,13 @@
 """Pairs of a parent galaxy and a source, which move smoothly with the hyper-parameters."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor
+from torch.special import ndtr, ndtri
 
 from sbi_lens.physics.circular import CircularLens
 from sbi_lens.physics.distances import ARCSEC, GRAVITY, SPEED_OF_LIGHT
@@ -17,33 +19,53 @@ from sbi_lens.population.selection.finding import finding_logit, isothermal_radi
 from sbi_lens.runtime.columns import Columns, batch_rows, concatenate, n_rows, split
 from sbi_lens.runtime.random import Random
 
-SCORES = 4 + PULLS  # unit normals for each pair: mass, redshift, size, source, and the structure's
+_SCORES = 4 + PULLS  # unit normals for each pair: mass, redshift, size, source, and the structure's
 _PILOT, _ROUNDS, _INFLATION = 2048, 3, 1.15
+_INDICES, _INDEX_STEP = 64, 0.2  # quantiles; a difference in ln
 
 
 @dataclass(frozen=True)
 class Typical:
     """How the survey would have observed a galaxy that it did not find."""
 
-    sersic_index: float = 4.0
+    sersic_indices: tuple[float, ...] = (4.0,)  # equally common among the lenses
     aperture: tuple[float, ...] | None = None  # as in `dispersion_rule`
     sigma_v_err: float = 0.0
 
     @classmethod
     def of(cls, lenses: Columns) -> "Typical":
-        rows, index = lenses["sigma_v"].isfinite(), float(lenses["sersic_index"].median())
+        rows, ranked = lenses["sigma_v"].isfinite(), lenses["sersic_index"].sort()[0]
+        groups = ranked.repeat_interleave(_INDICES).view(_INDICES, -1)
+        index = tuple(groups.double().log().mean(1).exp().tolist())
+        index = index[:1] if ranked[0] == ranked[-1] else index
         if not rows.any():
             return cls(index)
         apertures = lenses["aperture"][rows]
         aperture = apertures[apertures[:, 0].median(0)[1]]
         return cls(index, tuple(aperture.tolist()), float(lenses["sigma_v_err"][rows].median()))
 
+    @property
+    def n_scores(self) -> int:
+        """Where the Sersic index varies, a last one chooses it."""
+        return _SCORES + (len(self.sersic_indices) > 1)
+
+    def with_indices_times(self, factor: float) -> "Typical":
+        return replace(self, sersic_indices=tuple(factor * n for n in self.sersic_indices))
+
+    def index_at(self, scores: Tensor) -> Tensor:
+        indices = scores.new_tensor(self.sersic_indices)
+        return indices[(ndtr(scores[:, -1]) * len(indices)).long().clamp(max=len(indices) - 1)]
+
+    def sobol_normals(self, count: int, random: Random) -> Tensor:
+        shares = torch.quasirandom.SobolEngine(self.n_scores, True, random.integer()).draw(count)
+        return ndtri(shares.clamp(1e-7, 1 - 1e-7)).to(random.device)
+
 
 @dataclass(frozen=True)
 class Draws:
     population: Population
     typical: Typical
-    scores: Tensor  # (pair, SCORES)
+    scores: Tensor  # (pair, typical.n_scores)
     weights: Tensor  # which add up to about 1
     above: float = 0.0  # the least log stellar mass
 
@@ -56,7 +78,7 @@ class Draws:
         assert population.parent
         light = population.parent.draw(self.scores[:, :3], self.above)
         kpc = population.model.cosmology.kpc_per_arcsec(light["z_lens"])
-        light |= {"kpc": kpc, "sersic_index": torch.full_like(kpc, typical.sersic_index)}
+        light |= {"kpc": kpc, "sersic_index": typical.index_at(self.scores)}
         if self.needs_jeans:
             assert typical.aperture
             apertures = kpc.new_tensor(typical.aperture).expand(len(kpc), -1)
@@ -72,7 +94,7 @@ class Draws:
 
     def galaxies(self, hyper: Columns) -> Columns:
         """For hyper-parameters of shape (row, 1): columns that broadcast to (row, pair)."""
-        light, pulls = self.light, self.scores.T[3:].contiguous()
+        light, pulls = self.light, self.scores.T[3:_SCORES].contiguous()
         z_source = source_behind(hyper, light["z_lens"], pulls[0])
         ratio = self.population.distance_ratio(light["z_lens"], z_source)
         sources = {"z_source": z_source, "distance_ratio": ratio}
@@ -135,11 +157,6 @@ def dispersions(galaxies: Columns) -> Tensor:
     return exp10(galaxies["log_sigma_v"]) if "log_sigma_v" in galaxies else galaxies["sigma_v"]
 
 
-def sobol_normals(count: int, random: Random) -> Tensor:
-    shares = torch.quasirandom.SobolEngine(SCORES, True, random.integer()).draw(count)
-    return torch.special.ndtri(shares.clamp(1e-7, 1 - 1e-7)).to(random.device)
-
-
 @dataclass(frozen=True)
 class Tilt:
     """A Gaussian of the scores that favours the pairs which are found as lenses."""
@@ -148,15 +165,16 @@ class Tilt:
     typical: Typical
     mean: Tensor
     factor: Tensor
+    index_trend: float = 0.0  # d ln (chance) / d ln (Sersic index)
 
     @classmethod
     def towards(
         cls, population: Population, typical: Typical, hyper: Columns, random: Random
     ) -> "Tilt":
-        eye = torch.eye(SCORES, device=random.device)
+        eye = torch.eye(typical.n_scores, device=random.device)
         tilt = cls(population, typical, 1.5 * eye[0], 1.3 * eye)
         for _ in range(_ROUNDS):
-            draws = tilt.draws(sobol_normals(max(_PILOT, 2**13 // n_rows(hyper)), random))
+            draws = tilt.sobol(max(_PILOT, 2**13 // n_rows(hyper)), random)
             chances = draws.evaluated(hyper)["chance"].double() + 1e-300
             shares = (chances / chances.sum(1, keepdim=True)).mean(0).float()
             mean, doubt = shares @ draws.scores, (8 * shares.square().sum()).clamp(max=1)
@@ -165,9 +183,23 @@ class Tilt:
             widths, axes = torch.linalg.eigh(spread.lerp(eye, doubt))
             covariance = axes * (_INFLATION**2 * widths).clamp(min=0.6) @ axes.T
             tilt = cls(population, typical, mean, torch.linalg.cholesky(covariance))
-        return tilt
+        if len(typical.sersic_indices) == 1:
+            return tilt
+        # The indices are those of the lenses, so the parent has more of those that lens less.
+        lower, higher = (
+            replace(draws, typical=typical.with_indices_times(math.exp(step))).total(hyper).log()
+            for step in (-_INDEX_STEP / 2, _INDEX_STEP / 2)
+        )
+        return replace(
+            tilt, index_trend=float((higher - lower).nan_to_num(0.0).mean()) / _INDEX_STEP
+        )
 
     def draws(self, normals: Tensor) -> Draws:
         scores = self.mean + normals @ self.factor.T
         logs = (normals.square() - scores.square()).sum(1) / 2 + self.factor.diag().log().sum()
-        return Draws(self.population, self.typical, scores, logs.exp() / len(scores))
+        index = self.typical.index_at(scores) / geometric_mean(self.typical.sersic_indices)
+        weights = logs.exp() * index**-self.index_trend / len(scores)
+        return Draws(self.population, self.typical, scores, weights)
+
+    def sobol(self, count: int, random: Random) -> Draws:
+        return self.draws(self.typical.sobol_normals(count, random))

@@ -16,7 +16,7 @@ from torch import Tensor
 from sbi_lens.inference.expansion import FLOOR, Expansion
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions, sobol_normals
+from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions
 from sbi_lens.runtime.columns import Columns, batch_pixels, concatenate, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
@@ -75,9 +75,9 @@ class Normaliser:
             rows = _far_along(focus, shape)
         tilt = Tilt.towards(population, typical, _spread(focus, _TILT_ROWS), random)
         outputs = {"einstein-radius": ("theta_e",), "dispersion": ("sigma_v",), "all": ()}
-        draws, plane = tilt.draws(sobol_normals(count, random)), None
+        draws, plane = tilt.sobol(count, random), None
         if known := population.selection.dispersion_plane:
-            scores = sobol_normals(_PLANE_DRAWS, random)
+            scores = typical.sobol_normals(_PLANE_DRAWS, random)
             parent = Draws(population, typical, scores, torch.ones_like(scores[:, 0]), known.above)
             plane = _Expanded(parent, rows, ("sigma_v",))
         expanded = _Expanded(draws, rows, ("source_limit", *outputs[population.finding]))
@@ -104,7 +104,7 @@ class Normaliser:
         free = [name for name, values in hyper.items() if values.std() > 1e-9]
         rows, count = _spread(hyper, len(free) + _SPARE_ROWS), _FEWEST_FINE
         while True:
-            halves = [self.tilt.draws(sobol_normals(count, random)) for _ in range(2)]
+            halves = [self.tilt.sobol(count, random) for _ in range(2)]
             found = replace(self, fine=tuple(halves), correction=None)
             excess = found._misses(take(rows, slice(_SPARE_ROWS)))[1] / _TOLERANCE
             if excess <= 1 or count == _MOST_FINE:

@@ -18,13 +18,13 @@ from sbi_lens.population.measurements import (
 )
 from sbi_lens.population.mocks import MIN_Z_LENS, draw_light, draw_sources, exp10
 from sbi_lens.population.observables import power_law_slope
-from sbi_lens.population.selection.draws import SCORES, Tilt, dispersions
+from sbi_lens.population.selection.draws import Tilt, dispersions
 from sbi_lens.population.selection.finding import finding_logit, isothermal_radius
 from sbi_lens.runtime.columns import Columns, in_batches, n_rows, take
 from sbi_lens.runtime.random import Random
 
 _NOISE_STEPS = torch.linspace(-6, 6, 97)  # sigma
-_LIGHT = ("z_lens", "log_msps", "log_reff", "size_excess")
+_LIGHT = ("z_lens", "log_msps", "log_reff", "size_excess", "sersic_index")
 
 
 def found_galaxies(tilt: Tilt, hyper: Columns, n: int, pool: int, random: Random) -> Columns:
@@ -32,7 +32,7 @@ def found_galaxies(tilt: Tilt, hyper: Columns, n: int, pool: int, random: Random
 
     The choice is systematic, so only a pair with over 1 / n of all the chance can come twice.
     """
-    draws = tilt.draws(random.normal(pool * n, SCORES))
+    draws = tilt.draws(random.normal(pool * n, tilt.typical.n_scores))
     found = {k: v[0].expand(pool * n) for k, v in draws.evaluated(hyper).items()}
     below = found.pop("chance").double().cumsum(0)
     marks = (random.permutation(n) + random.uniform(1)) / n * below[-1]
@@ -85,7 +85,9 @@ def observed(
     model, n, stated = population.model, n_rows(like), like
     like = as_they_are(hyper, like)
     kpc, sigma_crit = model.cosmology.lensing_scales(galaxies["z_lens"], galaxies["z_source"])
-    lenses = with_rules(stated | {"r_eff": exp10(galaxies["log_reff"]) / kpc}, model)
+    index = galaxies.get("sersic_index", like["sersic_index"])  # a selection depends on it
+    light = {"r_eff": exp10(galaxies["log_reff"]) / kpc, "sersic_index": index}
+    lenses = with_rules(stated | light, model)
     true = galaxies | {"kpc": kpc, "sigma_crit": sigma_crit}
     true |= {name: lenses[name] for name in ("sersic_index", "rule") if name in lenses}
     paired = like["outer"].isfinite()
