@@ -41,6 +41,12 @@ SURVEYS = {
         "survey": EVERYTHING | {"truth": {"sigma_alpha": 0.08}},
     },
     "images": {"parent": PARENT, "survey": {"missing_z_source": 0.3}},
+    "slopes at their limit": {
+        "survey": {
+            "images": False,
+            "truth": {"mu_gamma": 1.78, "beta_gamma": -0.9, "sigma_gamma": 0.03},
+        }
+    },
     "slacs-power-law": {},
     "slacs-contracted": {},
 }

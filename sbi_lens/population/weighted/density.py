@@ -100,7 +100,10 @@ def _structure(
         if name == model.slope:
             expected = mean.addcmul(trend, mass.mean[0]) if mass.mean else mean
             width = torch.sqrt(variance + trend.square() * mass.covariance[0, 0].clamp(min=0))
-            terms += _within_limits(expected, width, model.slope_range)
+            if _reaches_limits(expected, width, model.slope_range):
+                slopes = Slopes(expected, width, model.slope_range)
+                terms.append(-slopes.share_inside().log())
+                mean = mean + (slopes.mean - expected)  # which is held within reach of the limits
         misses.append((nodes[name] - mean, trend))
         mass.observe(
             misses[-1][0], variance, [trend], count == len(model.relations) and not related
@@ -116,9 +119,6 @@ def _structure(
     return mass, terms
 
 
-def _within_limits(mean: Tensor, sigma: Tensor, limits: tuple[float, float]) -> list[Tensor]:
-    """-ln of the share of slopes between their limits, unless that is all of them."""
+def _reaches_limits(mean: Tensor, sigma: Tensor, limits: tuple[float, float]) -> bool:
     low, high = mean.detach().aminmax(dim=-1, keepdim=True)
-    if (torch.minimum(low - limits[0], limits[1] - high) > _CLEAR * sigma).all():
-        return []
-    return [-Slopes(mean, sigma, limits).share_inside().log()]
+    return not (torch.minimum(low - limits[0], limits[1] - high) > _CLEAR * sigma).all()
