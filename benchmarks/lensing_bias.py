@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import sbi_lens
-from sbi_lens.population.exact import ExactLikelihood, Scout
+from sbi_lens.population.exact import CoarseLikelihood, ExactLikelihood
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.runtime.columns import split
@@ -37,8 +37,8 @@ def main(n):
         if not with_ratio:
             del mocks["radial_mag_ratio"]
         for lenses in split(physical(mocks, config.model), 10_000):
-            scout = Scout(Nodes(lenses, config.model, lensing))
-            parts.append(ExactLikelihood(scout, hyper, 0.01).per_lens(hyper).numpy())
+            coarse = CoarseLikelihood(Nodes(lenses, config.model, lensing))
+            parts.append(ExactLikelihood(coarse, hyper, 0.01).per_lens(hyper).numpy())
         scores = np.subtract(*np.split(np.hstack(parts), 2))
         inverse = np.linalg.inv(np.cov(scores))
         bias = inverse @ scores.mean(1) / np.sqrt(np.diag(inverse) / 1000)

@@ -40,7 +40,7 @@ def main(folder):
     store = sbi_lens.simulate(config, out=folder / "mocks.zarr")
     fit = sbi_lens.fit_images(store.path, out=folder / "fit", config=config)
     bins = in_bins(store.read(), config.survey, np.random.default_rng(0))
-    pairs = zip(fit.evidence(), bins, strict=True)
+    pairs = zip(fit.constraints(), bins, strict=True)
     lenses = [replace(lens, apertures=rows) for lens, rows in pairs if lens.draws]
     binned = fit_jointly(lenses, config.model, config.prior.gamma, Random(0, "bins"))
     for label, posterior in (("One aperture", fit.posterior), ("Three bins", binned)):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import sbi_lens
-from sbi_lens.population.exact import Scout
+from sbi_lens.population.exact import CoarseLikelihood
 from sbi_lens.population.exact_fit import focused
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
@@ -28,8 +28,10 @@ MODEL, PRIOR = DEFAULTS.model, DEFAULTS.prior.for_model("extended")
 def gradients(lenses, centre):
     step = 0.002 * torch.eye(centre.shape[1])
     hyper = PRIOR.from_normal(torch.cat([centre + step, centre - step]))
-    scouts = (Scout(Nodes(part, MODEL, "half-separation")) for part in split(lenses, 4000))
-    values = torch.cat([focused(scout, PRIOR, hyper).per_lens(hyper) for scout in scouts], 1)
+    grids = (
+        CoarseLikelihood(Nodes(part, MODEL, "half-separation")) for part in split(lenses, 4000)
+    )
+    values = torch.cat([focused(coarse, PRIOR, hyper).per_lens(hyper) for coarse in grids], 1)
     return torch.sub(*values.chunk(2)).numpy() / 0.004
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
-from sbi_lens.cosmography.evidence import Evidence, gaussian_kernels
+from sbi_lens.cosmography.constraints import LensConstraints, gaussian_kernels
 from sbi_lens.cosmography.hyper import ORBITS
 from sbi_lens.cosmography.kinematics import ANISOTROPIES
 from sbi_lens.inference.hierarchy import NO_WEIGHT, Hierarchy
@@ -32,55 +32,65 @@ _REWEIGHTED = ("theta_e", "ellipticity", "shear")
 _PULLS, _SHARES = (torch.from_numpy(x).float() for x in np.polynomial.hermite_e.hermegauss(5))
 
 
-def hierarchy_of(evidence: list[Evidence], anisotropy: Anisotropy) -> Hierarchy:
+def hierarchy_of(constraints: list[LensConstraints], anisotropy: Anisotropy) -> Hierarchy:
     """A term counts if its parameters are among those given: no `mu_lambda` means power laws.
 
     Its nodes are the lenses' kernels, with zeros where a lens lacks a quantity.
     """
     bulk, columns = defaultdict(list), Columns()
-    for row, lens in enumerate(evidence):
+    for row, lens in enumerate(constraints):
         if lens.gaussian and not lens.draws:
             bulk[lens.gaussian.among].append(row)
     # Every lens has room for as many kernels as any other.
     single = sum(map(len, bulk.values())) > _MANY_GAUSSIANS
     parts = [
-        (rows, gaussian_kernels(among, [evidence[row] for row in rows]))
+        (rows, gaussian_kernels(among, [constraints[row] for row in rows]))
         for among, rows in bulk.items()
     ]
     parts += [
         ([row], {name: values[None] for name, values in lens.kernels(anisotropy, single).items()})
-        for row, lens in enumerate(evidence)
+        for row, lens in enumerate(constraints)
         if lens.draws or not lens.gaussian
     ]
-    counts = torch.zeros(len(evidence), dtype=torch.long)
+    counts = torch.zeros(len(constraints), dtype=torch.long)
     for rows, part in parts:
         counts[rows] = part["log_weight"].shape[1]
     for name in {name for _, part in parts for name in part}:
         given = [(rows, part[name].float()) for rows, part in parts if name in part]
         kernels, *rest = np.max([values.shape[1:] for _, values in given], 0).tolist()
         kernels = int(counts.max()) if kernels > 1 else 1
-        columns[name] = table = torch.zeros(len(evidence), kernels, *rest)
+        columns[name] = table = torch.zeros(len(constraints), kernels, *rest)
         for rows, values in given:  # spare kernels repeat the last, and have no weight
             padded = values[:, torch.arange(kernels).clamp(max=values.shape[1] - 1)]
             corner: Any = (..., *map(slice, values.shape[2:]))
             table[corner][rows] = padded
     columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = NO_WEIGHT
     apertures = columns["whitening"].shape[2] if "whitening" in columns else 1
-    return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(evidence))
+    return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(constraints))
 
 
-def _trust(evidence: list[Evidence]) -> Tensor:
+def _trust(constraints: list[LensConstraints]) -> Tensor:
     """A network errs alike for all of its n lenses, by 1 / sqrt(N) of one lens's own error.
 
     Weighting their likelihoods by 1 / (1 + n / N) adds just that to the error of all they measure.
     """
-    kinds = [x.gaussian and (x.values.get("quasar"), bool(x.distance)) for x in evidence]
+    kinds = [x.gaussian and (x.values.get("quasar"), bool(x.distance)) for x in constraints]
     counts = Counter(kinds)
     weights = [1 / (1 + counts[kind] / SHARED_BY) if kind else 1.0 for kind in kinds]
     return torch.tensor(weights, dtype=torch.float64)
 
 
 def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
+    """(row, lens, kernel): ln of the kernel's weight, times these factors.
+
+    - Its slope, N(centre; mu_slope, v + sigma_slope^2), where v is its variance without the prior.
+      The slope's offset within the kernel then has the mean `shift` and the variance `spread`.
+    - For each of _REWEIGHTED, the population's Gaussian, cut at 0, over the lens's own prior.
+    - Its delay, with m = lambda (1 - kappa_ext) D_dt (lag + lag_trend shift), in units of its error.
+    - Its dispersions, with m = sqrt(lambda (1 - kappa_ext) D_s / D_ls) times those of the power law.
+
+    The last two share the unknowns u, which `Kalman` integrates out.
+    """
     lenses = defaultdict(lambda: torch.zeros(1, 1), columns)
     total = lenses["log_weight"] + 0 * hyper["omega_m"]
     shift, spread = torch.zeros(()), lenses["kernel_variance"]  # of the slope within a kernel

@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 from scipy.stats import qmc
 
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import LOG_H0, SHARES, Distance, quantiles
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.gaussian_lenses import GaussianDistance
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.inference.priors import Distribution
@@ -38,7 +38,9 @@ class SingleLens:
         density = np.exp(distance.at(self._universes) + self._log_prior).sum(0)
         return np.exp(quantiles(LOG_H0, density, SHARES))
 
-    def estimates(self, lenses: Sequence[Evidence], sheet: bool) -> list[dict[str, float] | None]:
+    def estimates(
+        self, lenses: Sequence[LensConstraints], sheet: bool
+    ) -> list[dict[str, float] | None]:
         """Each one's `ddt` and `h0` with their errors, or None if the prior allows it no H0."""
         bulk = [row for row, x in enumerate(lenses) if isinstance(x.distance, GaussianDistance)]
         found = dict(
@@ -55,7 +57,7 @@ class SingleLens:
         return {k: v[1] for k, v in found} | {f"{k}_err": (v[2] - v[0]) / 2 for k, v in found}
 
     def _of_gaussians(
-        self, lenses: list[Evidence], sheet: bool
+        self, lenses: list[LensConstraints], sheet: bool
     ) -> Iterator[dict[str, float] | None]:
         names = ("z_lens", "z_source", "kappa_ext", "kappa_ext_err")
         listed: Any = [(x.distance, x.values) for x in lenses]

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.hierarchy import hierarchy_of
 from sbi_lens.cosmography.hyper import EXPANSION, JointPrior
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian, log_posterior
 from sbi_lens.inference.posterior import Posterior
@@ -36,7 +36,11 @@ class TooFewDraws(InputError):
 
 
 def fit_jointly(
-    lenses: list[Evidence], settings: JointPrior, slope: Variable, random: Random, draws: int = 1000
+    lenses: list[LensConstraints],
+    settings: JointPrior,
+    slope: Variable,
+    random: Random,
+    draws: int = 1000,
 ) -> Posterior:
     """`slope` is the config's prior for one lens. With dispersions, H0 is found both ways."""
     variables = _population(lenses, settings, slope)
@@ -52,7 +56,9 @@ def fit_jointly(
     lenses = [x.with_draws() if reweighted or x.has_dispersion else x for x in lenses]
     hierarchy = hierarchy_of(lenses, settings.anisotropy)
 
-    def sampled(variables: dict[str, Variable], checked: list[Evidence] = lenses) -> Posterior:
+    def sampled(
+        variables: dict[str, Variable], checked: list[LensConstraints] = lenses
+    ) -> Posterior:
         prior = Prior(variables)
         return _sample(hierarchy, checked, prior, draws, random) if prior.free else Posterior({})
 
@@ -73,7 +79,7 @@ def fit_jointly(
 
 
 def _population(
-    lenses: list[Evidence], settings: JointPrior, slope: Variable
+    lenses: list[LensConstraints], settings: JointPrior, slope: Variable
 ) -> dict[str, Variable]:
     priors = list({id(lens.prior): lens.prior for lens in lenses if lens.prior}.values())
     variables = settings.of_population() if priors else {}
@@ -89,10 +95,10 @@ def _population(
 
 
 def _sample(
-    hierarchy: Hierarchy, lenses: list[Evidence], prior: Prior, draws: int, random: Random
+    hierarchy: Hierarchy, lenses: list[LensConstraints], prior: Prior, draws: int, random: Random
 ) -> Posterior:
     with torch_threads(1):
-        mode = climb(hierarchy, prior, _start(hierarchy, prior))
+        mode = fisher_scoring(hierarchy, prior, _start(hierarchy, prior))
         draws *= _MORE_DRAWS if len(prior.free) <= 2 else 1
         sampling = Sampling(effective_draws=draws, max_calls=max(100_000, 100 * draws))
         posterior = sample_through_coreset(hierarchy, prior, mode, (), sampling, random)
@@ -113,7 +119,7 @@ def _start(hierarchy: Hierarchy, prior: Prior) -> Gaussian:
 
 
 def _reweighting_error(
-    hierarchy: Hierarchy, lenses: list[Evidence], prior: Prior, posterior: Posterior
+    hierarchy: Hierarchy, lenses: list[LensConstraints], prior: Prior, posterior: Posterior
 ) -> float:
     """From how the two halves of each lens's draws disagree, over the posterior."""
     rows = np.flatnonzero([bool(lens.draws) and not lens.gaussian for lens in lenses])

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load, save
 
 from sbi_lens.cosmography.blinding import is_blinded, seal, unseal
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.imaging.data.picture import BandPicture
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.inference.results import OK
@@ -91,20 +91,22 @@ class LensFiles(NumberedFiles):
             if group
         ]
 
-    def evidence(self, row: int, receipt: dict[str, Any], prior: ScenePrior) -> Evidence:
+    def constraints(self, row: int, receipt: dict[str, Any], prior: ScenePrior) -> LensConstraints:
         """Its values are the lens's row of lenses.csv, but for the distance."""
         values = {"name": receipt["name"], "status": receipt["status"]} | receipt.get("values", {})
         if values["status"] != OK:
-            return Evidence(values, None)
+            return LensConstraints(values, None)
         arrays, distance = self.unsealed(row), None
         if table := group_of(arrays, "distance"):
             log_likelihood = table["log_likelihood"].double().numpy()
             distance = Distance(values["z_lens"], values["z_source"], log_likelihood)
-        draws = {name: v for name, v in group_of(arrays, "draw").items() if name in Evidence.USES}
+        draws = {
+            name: v for name, v in group_of(arrays, "draw").items() if name in LensConstraints.USES
+        }
         if "prior" in receipt:
             prior = ScenePrior(**dict(prior) | receipt["prior"])
         draws = {name: column.clone() for name, column in draws.items()}
-        return Evidence(values, distance, draws, prior, apertures=receipt.get("apertures"))
+        return LensConstraints(values, distance, draws, prior, apertures=receipt.get("apertures"))
 
     def move(self, row: int, to: int, name: str) -> None:
         """To a row that is free. A kill costs this one lens at most."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.gaussian_lenses import GaussianLens, GaussianLenses
 from sbi_lens.cosmography.lens_files import LensFiles, NumberedFiles, group_of
 from sbi_lens.imaging.data.picture import BandPicture
@@ -55,7 +55,7 @@ class Block:
         geometry = self.frame(row) | self.receipt["pictures"][str(row)]
         return [BandPicture(arrays, geometry, geometry)]
 
-    def evidence(self) -> Iterator[Evidence]:
+    def constraints(self) -> Iterator[LensConstraints]:
         receipt, listed = self.receipt, dict[int, dict]()
         given = {name: values.tolist() for name, values in group_of(self.arrays, "given").items()}
         for kind in (kind for kind in KINDS if kind in receipt):
@@ -69,11 +69,11 @@ class Block:
             values |= {"name": name, "status": status, "method": "neural"}
             values |= {"bands": band} if (band := self.frame(row).get("band")) else {}
             if status == OK:
-                yield Evidence.of_network(
+                yield LensConstraints.of_network(
                     values, self.gaussians[row], receipt["apertures"].get(str(row))
                 )
             else:
-                yield Evidence(values, None)
+                yield LensConstraints(values, None)
 
 
 class NetworkFiles(NumberedFiles):
@@ -83,9 +83,9 @@ class NetworkFiles(NumberedFiles):
         super().__init__(result)
         self._held: tuple[int, Block] | None = None
 
-    def evidence(self) -> list[Evidence]:
+    def constraints(self) -> list[LensConstraints]:
         blocks = (Block(self.receipt(n), self.unsealed(n)) for n in finished_blocks(self.folder))
-        return [lens for block in blocks for lens in block.evidence()]
+        return [lens for block in blocks for lens in block.constraints()]
 
     def pictured(self) -> list[int]:
         receipts = map(self.receipt, finished_blocks(self.folder))
@@ -111,11 +111,11 @@ class NetworkFiles(NumberedFiles):
         return len(self.receipt(0)["names"])
 
 
-def evidence_in(folder: Path, n_lenses: int, prior: ScenePrior) -> list[Evidence]:
+def constraints_in(folder: Path, n_lenses: int, prior: ScenePrior) -> list[LensConstraints]:
     """Of each lens of a fit of images. A fit of its pixels takes the place of the network's."""
-    files, quick = LensFiles(folder), NetworkFiles(folder).evidence()
+    files, quick = LensFiles(folder), NetworkFiles(folder).constraints()
     rows = finished_blocks(files.folder) if quick else range(n_lenses)
-    found = {row: files.evidence(row, files.receipt(row), prior) for row in rows}
+    found = {row: files.constraints(row, files.receipt(row), prior) for row in rows}
     for lens in found.values() if quick else ():
         lens.values["method"] = "refined"
     return [found.get(row) or quick[row] for row in range(n_lenses)]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.lens_files import LensFiles
-from sbi_lens.cosmography.network_files import NetworkFiles, evidence_in
+from sbi_lens.cosmography.network_files import NetworkFiles, constraints_in
 from sbi_lens.errors import InputError
 from sbi_lens.imaging.data.picture import BandPicture
 from sbi_lens.imaging.model.scene import with_images
@@ -63,12 +63,12 @@ class LensResult(FitResult):
             )
         return model
 
-    def evidence(self) -> list[Evidence]:
+    def constraints(self) -> list[LensConstraints]:
         """What each lens of a fit of images says to a joint fit."""
         if not self.from_images:
             raise InputError(f"{self.path} was not written by sbi-lens fit images.")
         prior = ScenePrior(**self.summary["settings"]["prior"])
-        return evidence_in(self.path, len(self.lenses), prior)
+        return constraints_in(self.path, len(self.lenses), prior)
 
     def pictures(self, lens: str | int) -> list[BandPicture]:
         """Of lenses that only a network has seen, just those in the report have any."""

@@ -20,11 +20,11 @@ from sbi_lens.runtime.columns import Columns
 # since their posterior has funnels many sigma away, where a linear tilt's error has grown large.
 _LEAST_REPLICAS, _MOST_REPLICAS, _REPLICAS_FOR_1000 = 30, 1000, 100
 _FEWEST_REPLICAS = 6  # where mocks are dear
-_TILT_REACH = 4.5  # sigma, for 300 items
+_BIAS_REACH = 4.5  # sigma, for 300 items
 
 
 @dataclass(frozen=True)
-class Tilt:
+class LinearBias:
     """Linear in the parameters near the mode, where it is measured, and level far away."""
 
     prior: Prior
@@ -39,7 +39,7 @@ class Tilt:
         apart = self.prior.to_normal(values) - middle
         precision = torch.from_numpy(self.mode.covariance).inverse()
         # A network's error changes over fixed distances, which are more sigma for more items.
-        reach_squared = _TILT_REACH**2 * max(self.n_items / 300, 1)
+        reach_squared = _BIAS_REACH**2 * max(self.n_items / 300, 1)
         far = (apart @ precision * apart).sum(-1) / reach_squared
         return offsets.double() @ self.slopes / (1 + far**2) ** 0.25
 
@@ -57,10 +57,10 @@ def stretch(prior: Prior, latent: np.ndarray) -> Tensor:
     return torch.autograd.grad([values[name].sum() for name in prior.free], point)[0]
 
 
-def tilted(likelihood: Hierarchy, prior: Prior, mode: Gaussian, gradient: Tensor) -> Hierarchy:
+def debiased(likelihood: Hierarchy, prior: Prior, mode: Gaussian, gradient: Tensor) -> Hierarchy:
     """Less one item's mean `gradient` at the mode, in the prior's unit-normal space, for each."""
     n, shared = len(likelihood), likelihood.shared
-    bias = Tilt(prior, mode, n * gradient / stretch(prior, mode.mean), n)
+    bias = LinearBias(prior, mode, n * gradient / stretch(prior, mode.mean), n)
     return replace(likelihood, shared=lambda values: shared(values).cpu() - bias(values))
 
 
@@ -68,7 +68,7 @@ def moved(
     posterior: Posterior, prior: Prior, copies: int, gradient: Tensor | None = None
 ) -> Posterior:
     """Widened by the noise of a correction from this many copies; and moved against a catalogue's
-    mean gradient, unless the likelihood was tilted already."""
+    mean gradient, unless the likelihood was debiased already."""
     latent = prior.to_normal({name: torch.from_numpy(v) for name, v in posterior.draws.items()})
     found = torch.lerp(latent.mean((0, 1)), latent, (1 + 1 / copies) ** 0.5)
     if gradient is not None:

@@ -45,12 +45,14 @@ class ItemLikelihood(Protocol):
     def subset(self, rows: np.ndarray, weights: np.ndarray) -> "ItemLikelihood": ...
 
 
-def climb(likelihood: ItemLikelihood, prior: Prior, start: Gaussian | None = None) -> Gaussian:
+def fisher_scoring(
+    likelihood: ItemLikelihood, prior: Prior, start: Gaussian | None = None
+) -> Gaussian:
     """The mode by Fisher scoring, where the items' own gradients give the curvature."""
     size, n = len(prior.free), len(likelihood)
     if start is None and n > 2 * _CANDIDATES:
         rows = np.linspace(0, n - 1, _CANDIDATES).astype(int)
-        start = climb(likelihood.subset(rows, np.ones(len(rows))), prior)
+        start = fisher_scoring(likelihood.subset(rows, np.ones(len(rows))), prior)
     mode = start.mean if start else np.zeros(size)
     for _ in range(_MAX_ITERATIONS):
         point = torch.tensor(mode[None], requires_grad=True)

@@ -27,6 +27,14 @@ class Proposal:
     The mixture follows the chain's draws. The surrogate is fitted to the density's values at the
     points tried, which say far more than the draws do. A poor fit costs time but not accuracy: the
     Metropolis-Hastings test uses the true posterior.
+
+    For points x (row, parameter), a mixture m, a surrogate posterior s and a ceiling c:
+
+        q(x) ~ m(x) clip(s(x)^T / (c m(x)), exp(-D), 1) + the patches,
+
+    with T = _TEMPERING and D = _FILTER_DEPTH. A draw from m is kept with the clipped chance, so q
+    is s^T wherever nothing is clipped. That is rejection sampling with an imperfect envelope, which
+    the chain then corrects (Tierney 1994, section 2.3.4).
     """
 
     def __init__(self, start: Gaussian, tails: Sequence[Gaussian], random: Random) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.published import (
     LensDistance,
     Published,
@@ -74,7 +74,7 @@ SCHEMA = Schema(
 
 def read_distances(
     source: TableLike, columns: Mapping[str, str] | None
-) -> tuple[Parsed, list[Evidence]]:
+) -> tuple[Parsed, list[LensConstraints]]:
     renames = SCHEMA.renames(columns)
     read = SCHEMA.parse(SCHEMA.read(source, renames), renames)
     read.convert(_UNITS)
@@ -84,7 +84,7 @@ def read_distances(
         read.warnings.extend([f"{note}, for {names}."] * bool(names))
     cells: Any = read.table.to_dict("records")
     each = zip(cells, dispersions.apertures_of(read), strict=True)
-    return read, [_evidence(row, apertures, read.raw.folder) for row, apertures in each]
+    return read, [_constraints(row, apertures, read.raw.folder) for row, apertures in each]
 
 
 def _find_problems(values: dict[str, np.ndarray]) -> Iterator[Problem]:
@@ -128,9 +128,9 @@ def _unused(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     }
 
 
-def _evidence(
+def _constraints(
     row: dict[str, Any], apertures: list[dict[str, Any]] | None, folder: Path
-) -> Evidence:
+) -> LensConstraints:
     redshifts, distance, own = (row["z_lens"], row["z_source"]), None, None
     if row.get("samples"):
         distance, own = _chain(folder / row["samples"], row)
@@ -138,7 +138,9 @@ def _evidence(
         distance = Distance.from_percentiles(*redshifts, *(row[name] for name in _DDT))
     published = Published(distance, _convergence(row, folder), own)
     values = {name: row[name] for name in ("name", *_LIMITS) if name in row and name not in _DDT}
-    lens = Evidence(values | {"status": OK}, published.distance, None, None, published, apertures)
+    lens = LensConstraints(
+        values | {"status": OK}, published.distance, None, None, published, apertures
+    )
     if own and lens.has_dispersion:
         raise InputError(
             f"The chain of {row['name']} has the lens's own distance, which comes from its "

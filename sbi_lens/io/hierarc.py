@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.kinematics import ANISOTROPIES
 from sbi_lens.cosmography.published import Published, Quantiles
 from sbi_lens.errors import InputError
@@ -19,7 +19,7 @@ _BINS, _REACH = 400, 5.0  # sigma
 _KINDS = {(True, False): "DdtHistKDE", (True, True): "DdtHistKin", (False, True): "IFUKinCov"}
 
 
-def to_hierarc(lens: Evidence, anisotropy: Anisotropy) -> dict[str, Any] | None:
+def to_hierarc(lens: LensConstraints, anisotropy: Anisotropy) -> dict[str, Any] | None:
     """Distance, convergence and dispersions are given apart, as hierArc takes them."""
     if not (lens.distance or lens.kinematics):
         return None
@@ -37,7 +37,7 @@ def to_hierarc(lens: Evidence, anisotropy: Anisotropy) -> dict[str, Any] | None:
     return found | (_dispersions(lens, anisotropy) if lens.kinematics else {})
 
 
-def _as_published(lens: Evidence) -> Published:
+def _as_published(lens: LensConstraints) -> Published:
     """For images, 1 / (1 - kappa_ext) is Gaussian."""
     assert lens.draws
     row, mean = lens.values, 1 / (1 - lens.values["kappa_ext"])
@@ -74,7 +74,7 @@ def _shares(quantiles: Quantiles, edges: np.ndarray) -> np.ndarray:
     return np.diff(np.interp(edges, quantiles(z), ndtr(z)))
 
 
-def _dispersions(lens: Evidence, anisotropy: Anisotropy) -> dict[str, Any]:
+def _dispersions(lens: LensConstraints, anisotropy: Anisotropy) -> dict[str, Any]:
     """J is (sigma_v / c)^2 for D_s / D_ls = 1, at an anisotropy radius of r_eff or a beta of 0."""
     assert lens.kinematics
     measured, grid = lens.kinematics, ANISOTROPIES[anisotropy].double()

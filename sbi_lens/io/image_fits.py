@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sbi_lens.cosmography.evidence import Evidence, without_prior
+from sbi_lens.cosmography.constraints import LensConstraints, without_prior
 from sbi_lens.cosmography.gaussian_lenses import GaussianLenses
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
@@ -32,8 +32,8 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
         raise InputError(f"{folder} holds the result of another command than fit images.")
     lenses, warnings = result.lenses, []
     with whole(folder, "result"):
-        evidence = result.evidence()
-    measured = _measured(evidence)
+        constraints = result.constraints()
+    measured = _measured(constraints)
     cells = lenses[[*(k for k in _KEPT if k in lenses), *result.summary.get("carried", ())]]
     cells = cells.rename(
         columns=lambda k: k.removeprefix("input_") if column_key(k) == "input_r_eff" else k
@@ -43,7 +43,7 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
         warnings.append(
             "The catalogue of cutouts had no r_eff, so that of the image fits was used."
         )
-    if several := [lens.values["name"] for lens in evidence if lens.apertures]:
+    if several := [lens.values["name"] for lens in constraints if lens.apertures]:
         warnings.append(f"Dispersions in several apertures were not used: {some_of(several)}.")
     raw = RawTable(str(folder), pd.concat([cells, measured[["theta_e"]]], axis=1))
     try:
@@ -59,18 +59,18 @@ def read_image_fit(folder: Path, columns: Mapping[str, str] | None, model: Model
         row: f"it has no {', '.join(lacking.columns[lacking.iloc[row]])}"
         for row in np.flatnonzero(lacking.any(axis=1)).tolist()
     }
-    failed = {row: x.values["status"] for row, x in enumerate(evidence) if not x.prior}
+    failed = {row: x.values["status"] for row, x in enumerate(constraints) if not x.prior}
     if len(failed | left_out) == len(table):
         raise InputError(f"{folder} has no lens that is ok and has {', '.join(REQUIRED)}.")
     return Catalogue(str(folder), table, read.warnings + warnings, left_out, failed)
 
 
-def _measured(evidence: list[Evidence]) -> pd.DataFrame:
+def _measured(constraints: list[LensConstraints]) -> pd.DataFrame:
     bulk, parts = (
         defaultdict[GaussianLenses, dict](dict),
         [pd.DataFrame(columns=_MEASURED, dtype=float)],
     )
-    for row, lens in enumerate(evidence):
+    for row, lens in enumerate(constraints):
         if lens.gaussian:
             bulk[lens.gaussian.among][row] = lens.gaussian.row
         elif lens.draws and lens.prior:
@@ -80,7 +80,7 @@ def _measured(evidence: list[Evidence]) -> pd.DataFrame:
     for among, rows in bulk.items():
         means, covariances = (values[list(rows.values())] for values in among.ring_and_slope())
         parts.append(pd.DataFrame(_likelihood(means, covariances, among.prior.gamma), list(rows)))
-    return pd.concat(parts).reindex(range(len(evidence)))
+    return pd.concat(parts).reindex(range(len(constraints)))
 
 
 def _likelihood(means: Tensor, covariances: Tensor, prior: Variable) -> dict[str, np.ndarray]:

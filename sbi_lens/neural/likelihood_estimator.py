@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sbi_lens.errors import InputError
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
@@ -102,7 +102,9 @@ class LikelihoodEstimator(SimulatorEstimator):
         """Each from its one object."""
         random, sampling = Random(seed, "posterior"), Sampling(effective_draws=max(n // 4, 100))
         return [
-            sample_through_coreset(one, self.prior, climb(one, self.prior), (), sampling, random)
+            sample_through_coreset(
+                one, self.prior, fisher_scoring(one, self.prior), (), sampling, random
+            )
             for one in map(self.likelihood, split(columns, 1))
         ]
 

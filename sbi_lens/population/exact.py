@@ -15,12 +15,12 @@ from sbi_lens.runtime.columns import Columns, concatenate, n_rows, take
 
 # Level k resolves scatters above _COARSEST / _LEVEL_RATIO^k.
 _COARSEST, _LEVEL_RATIO = 0.13, 1.6
-_SCOUT_SCALE = 1.5 * _COARSEST
+_COARSE_SCALE = 1.5 * _COARSEST
 _SHARE_RANGE = (-12.0, 8.0)
 _LEAST_SHARE = 3e-5
 
 
-class Scout:
+class CoarseLikelihood:
     """One coarse grid over all that the lenses could be, with errors and scatters blurred to fit.
 
     It finds the neighbourhood of the answer, and tells the fine grids where to look.
@@ -29,13 +29,13 @@ class Scout:
     def __init__(self, nodes: Nodes) -> None:
         self.nodes, lenses = nodes, nodes.lenses
         blurred = lenses | {
-            "log_mstar_err": lenses["log_mstar_err"].clamp(min=_SCOUT_SCALE),
-            "ratio_err": lenses["ratio_err"].maximum(3 * _SCOUT_SCALE * lenses["asymmetry"]),
+            "log_mstar_err": lenses["log_mstar_err"].clamp(min=_COARSE_SCALE),
+            "ratio_err": lenses["ratio_err"].maximum(3 * _COARSE_SCALE * lenses["asymmetry"]),
         }
         names = ("share_low", "share_high", "slope_low", "slope_high")
         limits = zip(names, (*_SHARE_RANGE, *nodes.model.slope_range), strict=True)
         windows = {name: torch.full_like(lenses["ring"], limit) for name, limit in limits}
-        self.panels = concatenate(lay_panels(nodes, blurred, windows, _SCOUT_SCALE, _SCOUT_SCALE))
+        self.panels = concatenate(lay_panels(nodes, blurred, windows, _COARSE_SCALE, _COARSE_SCALE))
         self._grid = Grid(self.panels, blurred, nodes.model)
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -57,18 +57,18 @@ class ExactLikelihood:
     """
 
     def __init__(
-        self, scout: Scout, focus: Columns, least_scale: float, refinement: int = 0
+        self, coarse: CoarseLikelihood, focus: Columns, least_scale: float, refinement: int = 0
     ) -> None:
-        self._nodes, self.refinement = scout.nodes, refinement
-        self._rings = only_rings(scout.nodes) and not refinement
+        self._nodes, self.refinement = coarse.nodes, refinement
+        self._rings = only_rings(coarse.nodes) and not refinement
         self._focus, self._needed = focus, feature_scales(focus).amin(1)
         self._least_scale = max(least_scale, float(self._needed.min()))
         self._focus_levels = self._levels(focus)
         # What is pruned is lost from every lens alike, so more lenses must each lose less.
-        many = max(n_rows(scout.nodes.lenses) / 1000, 1.0)
+        many = max(n_rows(coarse.nodes.lenses) / 1000, 1.0)
         self._least_share = _LEAST_SHARE / (many**2 * 10**refinement)
-        self._panels = scout.panels  # of the last grid built
-        self._windows = scout.windows(self._probes(0), self._least_share)
+        self._panels = coarse.panels  # of the last grid built
+        self._windows = coarse.windows(self._probes(0), self._least_share)
         self._grids: list[Grid | RingGrid] = []
 
     def __call__(self, hyper: Columns) -> Iterator[Tensor]:
@@ -105,7 +105,7 @@ class ExactLikelihood:
         if self._rings:
             return RingGrid(self._nodes, self._windows, scale)
         # Neither direction gets finer than anything in the focus needs.
-        needed = self._needed.clamp(max=_SCOUT_SCALE) / _LEVEL_RATIO**self.refinement
+        needed = self._needed.clamp(max=_COARSE_SCALE) / _LEVEL_RATIO**self.refinement
         mass_scale, slope_scale = needed.clamp(min=scale).tolist()
         probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
         for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):

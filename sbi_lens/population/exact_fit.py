@@ -10,7 +10,7 @@ from sbi_lens.inference.mcmc import sample
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior, bounds
 from sbi_lens.inference.sampling_settings import Sampling
-from sbi_lens.population.exact import ExactLikelihood, Scout
+from sbi_lens.population.exact import CoarseLikelihood, ExactLikelihood
 from sbi_lens.population.model import HALO_SCATTERS, SCATTERS, widen
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.runtime.columns import Columns, n_rows, take
@@ -27,69 +27,75 @@ _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
 def fit_exact(
-    scout: Scout, prior: Prior, sampling: Sampling, random: Random
+    coarse: CoarseLikelihood, prior: Prior, sampling: Sampling, random: Random
 ) -> tuple[Posterior, ExactLikelihood]:
     log("Finding the mode")
-    likelihood, approximation = find_mode(scout, prior, random)
+    likelihood, approximation = find_mode(coarse, prior, random)
     if tails := upper_tails(likelihood, prior, approximation, HALO_SCATTERS):
         parts = [approximation, *tails]
         latent = torch.cat([part.draw(random, _FOCUS_DRAWS // 2, _INFLATION) for part in parts])
-        likelihood = focused(scout, prior, prior.from_normal(latent))
+        likelihood = focused(coarse, prior, prior.from_normal(latent))
 
     for attempt in range(1, _ATTEMPTS + 1):
         posterior = sample(likelihood, prior, approximation, sampling, random, tails)
         draws = prior.complete(posterior.thinned(_FOCUS_DRAWS))
-        error = _grid_error(scout, prior, likelihood, draws)
+        error = _grid_error(coarse, prior, likelihood, draws)
         if error <= MAX_GRID_ERROR or attempt == _ATTEMPTS:
             break
         log(f"The grids are off by {error:.2f} in log-likelihood: rebuilding them around the draws")
         latent = prior.to_normal(draws)
         approximation = Gaussian(latent.mean(0).numpy(), np.atleast_2d(latent.T.cov().numpy()))
         focus = prior.from_normal(torch.lerp(latent.mean(0), latent, _INFLATION))
-        likelihood = focused(scout, prior, focus, likelihood.refinement)
-        if _grid_error(scout, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
-            likelihood = focused(scout, prior, focus, likelihood.refinement + 1)
+        likelihood = focused(coarse, prior, focus, likelihood.refinement)
+        if _grid_error(coarse, prior, likelihood, draws) > MAX_GRID_ERROR / 2:
+            likelihood = focused(coarse, prior, focus, likelihood.refinement + 1)
     return Posterior(posterior.draws, posterior.diagnostics | {"grid_error": error}), likelihood
 
 
-def find_mode(scout: Scout, prior: Prior, random: Random) -> tuple[ExactLikelihood, Gaussian]:
+def find_mode(
+    coarse: CoarseLikelihood, prior: Prior, random: Random
+) -> tuple[ExactLikelihood, Gaussian]:
     """The Gaussian at the mode, and a likelihood whose focus holds it."""
-    approximation = laplace(scout, prior)
+    approximation = laplace(coarse, prior)
 
     def focus() -> Columns:
         return prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
 
-    # The scout cannot see small scatters, so look again, less blurred, before building in earnest.
+    # That grid cannot see small scatters, so look again, less blurred, before building in earnest.
     rows = focus()
     for name in HALO_SCATTERS:
         rows[name] = rows[name] * random.uniform(_FOCUS_DRAWS).cpu()
-    sharper = ExactLikelihood(scout, widen(rows, _BLUR), least_scale=1.3 * _BLUR)
+    sharper = ExactLikelihood(coarse, widen(rows, _BLUR), least_scale=1.3 * _BLUR)
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
 
     for _ in range(_MAX_MOVES):
-        likelihood, before = focused(scout, prior, focus()), approximation
+        likelihood, before = focused(coarse, prior, focus()), approximation
         approximation = laplace(likelihood, prior, before)
         if np.all((approximation.mean - before.mean) ** 2 < 2.5**2 * before.covariance.diagonal()):
             break
     return likelihood, approximation
 
 
-def focused(scout: Scout, prior: Prior, focus: Columns, refinement: int = 0) -> ExactLikelihood:
+def focused(
+    coarse: CoarseLikelihood, prior: Prior, focus: Columns, refinement: int = 0
+) -> ExactLikelihood:
     least_scatter = min(bounds(prior.variables[name])[0] for name in SCATTERS)
     # A steep trend with stellar mass narrows a scatter, as the grid sees it.
-    return ExactLikelihood(scout, focus, least_scatter / 2, refinement)
+    return ExactLikelihood(coarse, focus, least_scatter / 2, refinement)
 
 
-def _grid_error(scout: Scout, prior: Prior, likelihood: ExactLikelihood, draws: Columns) -> float:
+def _grid_error(
+    coarse: CoarseLikelihood, prior: Prior, likelihood: ExactLikelihood, draws: Columns
+) -> float:
     """How much the log-likelihood scatters, over the draws, about its value on finer grids.
 
     It is measured on a part of the catalogue, at least a quarter, and scaled to the whole.
     """
-    nodes = scout.nodes
+    nodes = coarse.nodes
     total = n_rows(nodes.lenses)
     part = slice(None, None, min(4, math.ceil(total / _CHECKED_LENSES)))
     draws = take(draws, slice(None, None, n_rows(draws) // _CHECKED_DRAWS))
-    sample_scout = Scout(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
-    finer = focused(sample_scout, prior, draws, likelihood.refinement + 1).per_lens(draws)
+    coarse_sample = CoarseLikelihood(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
+    finer = focused(coarse_sample, prior, draws, likelihood.refinement + 1).per_lens(draws)
     errors = (likelihood.per_lens(draws)[:, part] - finer).sum(1)
     return float(errors.std()) * math.sqrt(total / finer.shape[1])

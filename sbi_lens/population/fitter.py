@@ -72,11 +72,11 @@ class PopulationFitter(ABC):
         return {}
 
     @abstractmethod
-    def _unfit(self, sieve: "Sieve", random: Random) -> None:
+    def _unfit(self, sample: "LensSample", random: Random) -> None:
         """Gives a status to the lenses that can be seen, before any fit, not to belong."""
 
     @abstractmethod
-    def _fit(self, sieve: "Sieve", random: Random) -> Found: ...
+    def _fit(self, sample: "LensSample", random: Random) -> Found: ...
 
     def __call__(
         self, names: list[str], lenses: Columns, random: Random, left_out: dict[int, str]
@@ -85,12 +85,12 @@ class PopulationFitter(ABC):
         in lenses.csv with `true_` before it, gets a `_rank` there."""
         log(f"Solving {len(names):,} lenses")
         reasons = copies(lenses) | {row: f"{LEFT_OUT}: {why}" for row, why in left_out.items()}
-        sieve = Sieve(names, lenses, reasons)
-        if sieve.used:
-            self._unfit(sieve, random)
+        sample = LensSample(names, lenses, reasons)
+        if sample.used:
+            self._unfit(sample, random)
         for left in reversed(range(_MOST_FITS)):
-            posterior, found, log_likelihoods = self._fit(sieve, random)
-            used, tensions = sieve.used, found["tension"]
+            posterior, found, log_likelihoods = self._fit(sample, random)
+            used, tensions = sample.used, found["tension"]
             if not (tensions > MAX_TENSION).any():
                 break
             # Without the worst, the population narrows, and the next worst would pass the limit.
@@ -111,14 +111,14 @@ class PopulationFitter(ABC):
         table = {name: torch.full((len(names),), torch.nan) for name in found}
         for name, values in found.items():
             table[name][used] = values.cpu()
-        return PopulationFit(posterior, sieve.kept, table, statuses, log_likelihoods)
+        return PopulationFit(posterior, sample.kept, table, statuses, log_likelihoods)
 
     def _draws(self, posterior: Posterior, n: int) -> Columns:
         return self.prior.complete(posterior.thinned(n))
 
 
 @dataclass(frozen=True)
-class Sieve:
+class LensSample:
     """The lenses of a catalogue, and the statuses of those that are left out."""
 
     names: list[str]
@@ -133,7 +133,7 @@ class Sieve:
     def kept(self) -> Columns:
         return take(self.lenses, torch.tensor(self.used, device=device_of(self.lenses)))
 
-    def sift[Found](self, screen: Callable[[Columns], tuple[Found, dict[int, str]]]) -> Found:
+    def screened[Found](self, screen: Callable[[Columns], tuple[Found, dict[int, str]]]) -> Found:
         """Leaves out what `screen` objects to until nothing is, and returns its last result."""
         while used := self.used:
             found, impossible = screen(self.kept)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.inference.priors import Prior, bounds
-from sbi_lens.population.exact import Scout, feature_scales
+from sbi_lens.population.exact import CoarseLikelihood, feature_scales
 from sbi_lens.population.grid import Grid
 from sbi_lens.population.model import Model
 from sbi_lens.population.nodes import LN10
@@ -17,12 +17,12 @@ from sbi_lens.runtime.columns import Columns, concatenate, n_rows
 
 MAX_TENSION = 6.0  # sigma: not reached by chance, even among 100,000 lenses
 _FINENESS = 0.7  # quantiles need closer nodes than integrals do
-_RATIO_SLACK = 0.03  # the scout's nodes stop short of the extreme ratios
+_RATIO_SLACK = 0.03  # the coarse grid's nodes stop short of the extreme ratios
 
 
-def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
+def impossible_lenses(coarse: CoarseLikelihood, prior: Prior) -> dict[int, str]:
     """Lenses that no halo and no stellar mass in the model can produce, each with the reason."""
-    lenses, panels = scout.nodes.lenses, scout.panels
+    lenses, panels = coarse.nodes.lenses, coarse.panels
     allowed = panels["log_weight"] > -1e29
 
     def largest(values: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
         )
 
     least_mstar = lenses["log_mstar"] + bounds(prior.variables["log_alpha_sps"])[0]
-    most_mstar = scout.nodes.max_mstar.log10()
+    most_mstar = coarse.nodes.max_mstar.log10()
     beyond_ratio = torch.maximum(
         lenses["ratio"] - largest(panels["ratio"]), -largest(-panels["ratio"]) - lenses["ratio"]
     )
@@ -50,17 +50,17 @@ def impossible_lenses(scout: Scout, prior: Prior) -> dict[int, str]:
     return {i: reason for reason, found in reasons.items() for i in found.nonzero()[:, 0].tolist()}
 
 
-def lens_posteriors(scout: Scout, draws: Columns) -> Columns:
+def lens_posteriors(coarse: CoarseLikelihood, draws: Columns) -> Columns:
     """The median and half 68% interval (`_err`) of each lens's true masses and halo slope.
 
     A lens's posterior given the hyper-parameters is averaged over their draws.
     """
-    nodes, lenses = scout.nodes, scout.nodes.lenses
+    nodes, lenses = coarse.nodes, coarse.nodes.lenses
     mass_scale, slope_scale = (
         (_FINENESS * feature_scales(draws).quantile(0.3, 1)).clamp(max=0.1).tolist()
     )
     parts = []
-    for panels in lay_panels(nodes, lenses, scout.windows(draws), mass_scale, slope_scale):
+    for panels in lay_panels(nodes, lenses, coarse.windows(draws), mass_scale, slope_scale):
         shares = Grid(panels, lenses, nodes.model).node_shares(draws, "sum") / n_rows(draws)
         parts.append(_summarise(panels, shares, lenses))
     found = concatenate(parts)

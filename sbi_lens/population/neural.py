@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.errors import InputError
-from sbi_lens.inference.bias import Tilt, replicas_for
+from sbi_lens.inference.bias import LinearBias, replicas_for
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.priors import Prior, Variable
 from sbi_lens.neural.column_estimator import ColumnEstimator
@@ -30,13 +30,13 @@ _NO_LENS = -100.0  # the log density where the population's typical galaxy does 
 
 @dataclass(frozen=True)
 class NeuralLikelihood:
-    """The log-likelihood of a catalogue, less a tilt that removes the network's mean error."""
+    """The log-likelihood of a catalogue, less the network's mean error, as a `bias`."""
 
     estimator: ColumnEstimator
     lenses: Columns
     model: Model
     lensing: Lensing
-    tilt: Tilt | None = None
+    bias: LinearBias | None = None
 
     def __len__(self) -> int:
         return n_rows(self.lenses)
@@ -45,16 +45,16 @@ class NeuralLikelihood:
         for seen, lenses in self.pairs(hyper):
             values = self._log_density(seen, lenses).double() * lenses.get("weight", 1.0)
             yield values.view(n_rows(hyper), -1).sum(1)
-        if self.tilt:
+        if self.bias:
             yield self.shared(hyper)
 
     def per_lens(self, hyper: Columns) -> Tensor:
-        """As the exact likelihood's, and without the tilt."""
+        """As the exact likelihood's, with the bias left in."""
         parts = [self._log_density(*pair).view(n_rows(hyper), -1) for pair in self.pairs(hyper)]
         return torch.cat(parts, 1) + log_jacobian(self.lenses, self.lensing)
 
     def shared(self, values: Columns) -> Tensor:
-        return -self.tilt(values) if self.tilt else 0 * values["mu_dm"]
+        return -self.bias(values) if self.bias else 0 * values["mu_dm"]
 
     def scores(self, prior: Prior, latent: np.ndarray) -> np.ndarray:
         parts = []
@@ -100,7 +100,7 @@ class NeuralLikelihood:
             slopes = torch.autograd.grad(values.sum(), varied, materialize_grads=True)
             lensed = torch.stack(slopes)[:, mocks["ring"].isfinite()]
             total += lensed.nan_to_num(0.0, 0.0, 0.0).double().sum(1) / replicas
-        return replace(self, tilt=Tilt(prior, mode, total.cpu(), len(self)))
+        return replace(self, bias=LinearBias(prior, mode, total.cpu(), len(self)))
 
     def surprise(self, hyper: Columns) -> Tensor:
         """For each lens, about how many sigma its lensing lies from what one row predicts."""

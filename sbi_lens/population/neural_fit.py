@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from sbi_lens.errors import InputError, some_of
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
@@ -35,9 +35,11 @@ def fit_neural(
     check_range(likelihood.outside_training(near), names)
     # With many lenses the bias is several sigma, and is not the same at the corrected mode.
     if len(likelihood) > _MANY_LENSES:
-        mode = climb(likelihood.corrected(prior, mode, random, _ROUGH_REPLICAS), prior, mode)
+        mode = fisher_scoring(
+            likelihood.corrected(prior, mode, random, _ROUGH_REPLICAS), prior, mode
+        )
     likelihood = likelihood.corrected(prior, mode, random)
-    mode = climb(likelihood, prior, mode)
+    mode = fisher_scoring(likelihood, prior, mode)
     posterior = sample_through_coreset(likelihood, prior, mode, HALO_SCATTERS, sampling, random)
     check_range(likelihood.outside_training(prior.complete(posterior.thinned(RANGE_DRAWS))), names)
     return posterior

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sbi_lens.inference.priors import Prior
-from sbi_lens.population.exact import Scout
+from sbi_lens.population.exact import CoarseLikelihood
 from sbi_lens.population.exact_fit import find_mode, focused
 from sbi_lens.population.individual import impossible_lenses
 from sbi_lens.population.model import Model
@@ -74,21 +74,21 @@ def _log_predictive(
 ) -> np.ndarray:
     """The log density of each lens's y, under the population that the witnesses give."""
     found = np.full(n_rows(lenses), -np.inf)
-    (jury, heard), (scout, rows) = (_possible(each, model, prior) for each in (witnesses, lenses))
+    (jury, heard), (coarse, rows) = (_possible(each, model, prior) for each in (witnesses, lenses))
     if len(heard) and len(rows):
         draws = prior.from_normal(find_mode(jury, prior, random)[1].draw(random, _DRAWS))
-        densities = focused(scout, prior, draws).per_lens(draws).logsumexp(0)
-        found[rows] = (densities + _length(scout.nodes.lenses).log()).cpu().numpy()
+        densities = focused(coarse, prior, draws).per_lens(draws).logsumexp(0)
+        found[rows] = (densities + _length(coarse.nodes.lenses).log()).cpu().numpy()
     return found
 
 
-def _possible(lenses: Columns, model: Model, prior: Prior) -> tuple[Scout, np.ndarray]:
-    """The scout of those that the model can produce, and their rows."""
-    scout = Scout(Nodes(lenses, model, "half-separation"))
-    rows = np.setdiff1d(np.arange(n_rows(lenses)), list(impossible_lenses(scout, prior)))
+def _possible(lenses: Columns, model: Model, prior: Prior) -> tuple[CoarseLikelihood, np.ndarray]:
+    """The coarse grid of those that the model can produce, and their rows."""
+    coarse = CoarseLikelihood(Nodes(lenses, model, "half-separation"))
+    rows = np.setdiff1d(np.arange(n_rows(lenses)), list(impossible_lenses(coarse, prior)))
     if 0 < len(rows) < n_rows(lenses):
-        scout = Scout(Nodes(_rows(lenses, rows), model, "half-separation"))
-    return scout, rows
+        coarse = CoarseLikelihood(Nodes(_rows(lenses, rows), model, "half-separation"))
+    return coarse, rows
 
 
 def _length(lenses: Columns) -> Tensor:

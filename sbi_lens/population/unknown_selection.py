@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import Prior
-from sbi_lens.population.exact import Scout
+from sbi_lens.population.exact import CoarseLikelihood
 from sbi_lens.population.exact_fit import focused
 from sbi_lens.population.mocks import replicate
 from sbi_lens.population.model import Model
@@ -85,7 +85,9 @@ def unbiased(
 
 def _gradient(mocks: Columns, model: Model, prior: Prior, steps: Columns) -> Tensor:
     """The sum of g. `steps` has a row that is one ahead in each direction, and then one back."""
-    whole = focused(Scout(Nodes(mocks, model, "half-separation")), prior, steps).per_lens(steps)
+    whole = focused(
+        CoarseLikelihood(Nodes(mocks, model, "half-separation")), prior, steps
+    ).per_lens(steps)
     hyper = {name: values.to(whole)[:, None] for name, values in steps.items()}
     ahead, behind = (whole - model.given_light(hyper, mocks)["log_light"]).chunk(2)
     return ((ahead - behind) / 2).nan_to_num(0.0, 0.0, 0.0).sum(1).cpu()

@@ -144,7 +144,7 @@ def _likelihoods(
             raise InputError(f"{fit.path} is blinded, and these files would show its distances.")
         if config is None:
             anisotropy = fit.summary["settings"]["model"].get("anisotropy", anisotropy)
-        lenses, used = fit.evidence(), (fit.lenses["status"] == OK).tolist()
+        lenses, used = fit.constraints(), (fit.lenses["status"] == OK).tolist()
     else:
         lenses = read_distances(source, None)[1]
         used = [True] * len(lenses)

@@ -6,7 +6,7 @@ from pathlib import Path
 from sbi_lens.analyses.images.joint import check_sheet, joint_result
 from sbi_lens.analyses.loading import ConfigLike, load_image_config
 from sbi_lens.cosmography.blinding import MARK, NOTICE, is_blinded
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError
@@ -39,13 +39,13 @@ def fit_h0(
     paths = [real(source) for source in sources if isinstance(source, str | Path)]
     if not sources or len(set(paths)) < len(paths):
         raise InputError("Give at least one input, and none twice: its lenses would count twice.")
-    lenses, known = list[Evidence](), list[int]()
+    lenses, known = list[LensConstraints](), list[int]()
     origins, warnings, truths = [], [], set()
     for source in sources:
         first, hidden = len(lenses), False
         if isinstance(source, str | Path) and Path(source).is_dir():
             fitted = load_as_result(LensResult, Path(source))
-            lenses += fitted.evidence()
+            lenses += fitted.constraints()
             hidden = is_blinded(fitted.path)
             origins.append(str(source))
             truths.add(fitted.summary["true_h0"])
@@ -79,7 +79,7 @@ def fit_h0(
         return publish(result, output, known)
 
 
-def _identity(lens: Evidence) -> str:
+def _identity(lens: LensConstraints) -> str:
     """Unnamed lenses go by their row's number, which those of another input share."""
     name, redshift = lens.values["name"], lens.values.get("z_lens")
     return f"{name} (z = {redshift:.5g})" if name.isdigit() and redshift else name

@@ -15,7 +15,7 @@ from sbi_lens.analyses.loading import ConfigLike, load_image_config, validate
 from sbi_lens.cosmography.blinding import MARK, NOTICE, is_blinded
 from sbi_lens.cosmography.joint_fit import TooFewDraws
 from sbi_lens.cosmography.lens_files import ARRAYS, RECEIPTS, SETTINGS, LensFiles
-from sbi_lens.cosmography.network_files import BLOCK_ARRAYS, BLOCKS, evidence_in
+from sbi_lens.cosmography.network_files import BLOCK_ARRAYS, BLOCKS, constraints_in
 from sbi_lens.cosmography.result import LensResult
 from sbi_lens.errors import InputError, some_of
 from sbi_lens.imaging.fit.settings import MORE_DRAWS, Method, Tolerances
@@ -114,11 +114,11 @@ def fit_images(
         own, receipts = {row: rows[row] for row in wanted}, []
         if own:
             receipts = map_blocks(job, own, job.files.folder, pool.for_job(few), "Fitting lenses")
-        evidence = evidence_in(folder, len(rows), settings.prior)
-        _check_readable([lens.values for lens in evidence], catalogue)
+        constraints = constraints_in(folder, len(rows), settings.prior)
+        _check_readable([lens.values for lens in constraints], catalogue)
         unused = _unused_bands(receipts) + _one_band(rows) * bool(blocks)
         record = summary | {"warnings": catalogue.warnings + unused + doubts}
-        return joint_result(folder, evidence, settings, record, catalogue.carried, idle)
+        return joint_result(folder, constraints, settings, record, catalogue.carried, idle)
 
     names = RESULT | {SETTINGS: 1, RECEIPTS: len(rows), ARRAYS: len(rows)}
     names |= dict.fromkeys((BLOCKS, BLOCK_ARRAYS), len(blocks))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import sbi_lens
 from sbi_lens import InputError
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hierarchy import hierarchy_of
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import fit_jointly
@@ -34,7 +34,8 @@ def lens(error=0.03, kappa=0.0, kappa_err=0.0):
 def fit(distances, **priors):
     rows = [{"z_lens": d.z_lens, "z_source": d.z_source} for d in distances]
     lenses = [
-        Evidence(row, d, published=Published(d)) for row, d in zip(rows, distances, strict=True)
+        LensConstraints(row, d, published=Published(d))
+        for row, d in zip(rows, distances, strict=True)
     ]
     return fit_jointly(lenses, JointPrior(**priors), 2.0, Random(0, "test"))
 
@@ -59,7 +60,7 @@ def test_errors_shrink_with_the_root_of_the_number_of_lenses(n):
     median, sigma = joint([distance] * n)
     assert sigma == pytest.approx(2.1 / np.sqrt(n), rel=CHAIN_ERROR)
     row = {"z_lens": 0.5, "z_source": 2.0}
-    one = hierarchy_of([Evidence(row, distance, published=Published(distance))], "constant")
+    one = hierarchy_of([LensConstraints(row, distance, published=Published(distance))], "constant")
     h0 = 70 + 2.1 / np.sqrt(n) * torch.linspace(-3, 3, 61)
     values = n * sum(one({"h0": h0, "omega_m": 0 * h0 + 0.3, "w": 0 * h0 - 1}))
     curvature = np.polyfit(70 / h0.double() - 1, values, 2)[0]

@@ -8,8 +8,8 @@ from astropy.cosmology import FlatLambdaCDM
 from scipy.stats import norm
 
 import sbi_lens
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
 from sbi_lens.cosmography.published import Published
@@ -25,7 +25,7 @@ FLAT = ScenePrior()
 
 
 def survey(n, prior=FLAT, slope_error=0.08, seed=0, timed=True, **universe):
-    """Returns each lens's evidence, and its measured slope. A steeper model is a nearer lens."""
+    """Returns each lens's constraints, and its measured slope. A steeper model is a nearer lens."""
     values = dict(sbi_lens.load_config("park2021")) | {"survey": universe}
     config = sbi_lens.ImageConfig(**values | {"instrument": {"pixels": 32, "rendering": "coarse"}})
     mocks = simulate_rows(config.simulator("survey"), seed, 0, n)
@@ -37,7 +37,7 @@ def survey(n, prior=FLAT, slope_error=0.08, seed=0, timed=True, **universe):
     lenses = []
     for index, row in enumerate(rows):
         true = {k[5:]: v[index].double() for k, v in mocks.items() if k.startswith("true_")}
-        draws = {name: true[name].expand(500) for name in Evidence.USES[:7]}
+        draws = {name: true[name].expand(500) for name in LensConstraints.USES[:7]}
         pulls = torch.from_numpy(noise.normal(size=500))
         draws["gamma"] = mean + gain * (measured[index] - mean) + gain**0.5 * slope_error * pulls
         if timed:
@@ -46,7 +46,7 @@ def survey(n, prior=FLAT, slope_error=0.08, seed=0, timed=True, **universe):
             draws["ddt_model"] = model * (1 + 0.01 * noise.normal())
             draws["ddt_model_err"] = 0.01 * model
         distance = Distance.of_lens(row, draws) if timed else None
-        lenses.append(Evidence(row | {"name": str(index)}, distance, draws, prior))
+        lenses.append(LensConstraints(row | {"name": str(index)}, distance, draws, prior))
     return lenses, measured
 
 
@@ -120,7 +120,7 @@ def test_a_published_distance_joins_fitted_lenses():
     at_70 = near * far / (far - near)
     values = {"name": "published", "z_lens": 0.6, "z_source": 2.0}
     distance = Distance.from_percentiles(0.6, 2.0, at_70, 20, 20)
-    published = Evidence(values, distance, published=Published(distance))
+    published = LensConstraints(values, distance, published=Published(distance))
     posterior = fit([*lenses, published])
     assert posterior.summary["h0"]["median"] == pytest.approx(70, abs=0.6)
     assert posterior.sigma("h0") == pytest.approx(70 * 20 / at_70, rel=0.2)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.priors import LogUniform, Prior, Uniform, normal_log_prob
 from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.runtime.random import Random
@@ -41,7 +41,9 @@ class Normals:
 def test_it_gives_the_known_posterior_of_a_mean_and_scatter(n):
     data, random = np.random.default_rng(n).normal(1, 2, n), Random(0, "test")
     whole = Normals(torch.tensor(data))
-    found = sample_through_coreset(whole, PRIOR, climb(whole, PRIOR), ["sigma"], Sampling(), random)
+    found = sample_through_coreset(
+        whole, PRIOR, fisher_scoring(whole, PRIOR), ["sigma"], Sampling(), random
+    )
     shares, spread = [0.16, 0.5, 0.84], data.std(ddof=1)
     expected = {
         "mean": stats.t(n - 1, data.mean(), spread / np.sqrt(n)).ppf(shares),

@@ -10,7 +10,7 @@ from sbi_lens.analyses.catalogues.config import Config
 from sbi_lens.inference.laplace import with_gradient
 from sbi_lens.inference.priors import Prior
 from sbi_lens.io.catalogue import read_catalogue
-from sbi_lens.population.exact import ExactLikelihood, Scout
+from sbi_lens.population.exact import CoarseLikelihood, ExactLikelihood
 from sbi_lens.population.individual import lens_posteriors
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.mocks import replicate
@@ -35,8 +35,8 @@ def rows(values):
 
 
 def per_lens(lenses, model, lensing, hyper, refinement=0):
-    scout = Scout(Nodes(lenses, model, lensing))
-    return ExactLikelihood(scout, hyper, 0.005, refinement).per_lens(hyper).numpy()
+    coarse = CoarseLikelihood(Nodes(lenses, model, lensing))
+    return ExactLikelihood(coarse, hyper, 0.005, refinement).per_lens(hyper).numpy()
 
 
 def score_pulls(lenses, simulator, lensing):
@@ -114,8 +114,8 @@ def test_the_slope_in_closed_form_is_the_grids_anywhere_in_the_prior(paper, surv
     assert 0 < np.percentile(np.abs(closed - grid)[grid > -10], 90) < 0.005
 
     latent = Random(0, "far").normal(40, len(prior.free)).double()
-    scout = Scout(Nodes(lenses, model, "einstein-radius"))
-    likelihood = ExactLikelihood(scout, prior.from_normal(latent), 0.01)
+    coarse = CoarseLikelihood(Nodes(lenses, model, "einstein-radius"))
+    likelihood = ExactLikelihood(coarse, prior.from_normal(latent), 0.01)
     assert all(np.isfinite(part).all() for part in with_gradient(likelihood, prior, latent.numpy()))
 
 
@@ -153,7 +153,7 @@ def test_lens_posteriors_cover_the_truth(quick, survey):
         list(quick.simulator("survey").hyper.model_dump().values()),
     )
     found = lens_posteriors(
-        Scout(Nodes(physical(mocks, quick.model), quick.model, "positions")), rows(truth)
+        CoarseLikelihood(Nodes(physical(mocks, quick.model), quick.model, "positions")), rows(truth)
     )
     for ours, true in (
         ("log_mstar_true", "log_mstar"),

@@ -6,7 +6,7 @@ import sbi_lens
 from sbi_lens.inference.posterior import Posterior
 from sbi_lens.inference.priors import uniform
 from sbi_lens.population import unknown_selection
-from sbi_lens.population.exact import Scout
+from sbi_lens.population.exact import CoarseLikelihood
 from sbi_lens.population.exact_fit import find_mode
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import Model
@@ -44,7 +44,9 @@ def test_a_posterior_is_moved_against_the_likelihoods_mean_error(monkeypatch):
     )
     config = sbi_lens.Config(prior=truth | {"mu_dm": uniform(10.9, 11.2)})
     prior, model = config.prior.for_model("extended"), Model(min_magnification=1.0)
-    mode = find_mode(Scout(Nodes(lenses, model, "half-separation")), prior, Random(0, "mode"))[1]
+    mode = find_mode(
+        CoarseLikelihood(Nodes(lenses, model, "half-separation")), prior, Random(0, "mode")
+    )[1]
     draws = prior.from_normal(mode.draw(Random(0, "draws"), 4000))["mu_dm"].view(4, -1).numpy()
     sigma = draws.std()
     moved = unknown_selection.unbiased(

@@ -17,7 +17,7 @@ from sbi_lens.population.galaxies import Population
 from sbi_lens.population.measurements import measurements, with_rules
 from sbi_lens.population.model import Model
 from sbi_lens.population.observables import power_law_slope
-from sbi_lens.population.selection.draws import Tilt
+from sbi_lens.population.selection.draws import PairProposal
 from sbi_lens.population.selection.finding import mean_finding
 from sbi_lens.population.selection.normaliser import normalised, per_lens
 from sbi_lens.population.selection.settings import Fibre, ParentSettings, SelectionSettings
@@ -183,7 +183,10 @@ def test_a_table_of_parents_selects_as_their_formula_does(tmp_path):
     hyper = {name: torch.tensor([value, value]) for name, value in simulator.truth.items()}
     hyper["log_alpha_sps"][1] += 0.1
     totals = [
-        Tilt.towards(p, simulator.typical, hyper, random).sobol(2**14, random).total(hyper).numpy()
+        PairProposal.towards(p, simulator.typical, hyper, random)
+        .sobol(2**14, random)
+        .total(hyper)
+        .numpy()
         for p in (formula, listed)
     ]
     assert totals[1] == pytest.approx(totals[0], rel=0.06)

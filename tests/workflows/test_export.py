@@ -101,7 +101,7 @@ def test_hierarc_gives_fitted_lenses_the_same_likelihood(quasars, tmp_path):
         np.random.seed(0)
         theirs.append(peer_hierarc.log_likelihood(lenses, fixed | {"h0": value}))
     hyper = {name: torch.full((3,), value) for name, value in fixed.items()}
-    hierarchy = hierarchy_of(quasars.evidence(), "osipkov-merritt")
+    hierarchy = hierarchy_of(quasars.constraints(), "osipkov-merritt")
     ours = sum(hierarchy(hyper | {"h0": torch.tensor(h0)})).numpy()
     # hierArc takes a lens's distance and its predicted dispersion to be independent.
     np.testing.assert_allclose(ours - ours[0], np.subtract(theirs, theirs[0]), atol=0.35)

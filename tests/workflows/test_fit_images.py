@@ -116,7 +116,7 @@ def test_radial_bins_stay_with_a_fitted_lens(lens, tmp_path):
         tmp_path / "fit",
         config=SERSIC,
     )
-    (kept,) = sbi_lens.load_result(result.path).evidence()
+    (kept,) = sbi_lens.load_result(result.path).constraints()
     assert kept.kinematics.sigma_v.tolist() == [250, 235]
     assert [aperture.hole for aperture in kept.kinematics.apertures] == [0, 1]
     assert "mu_lambda" in result.parameters

@@ -70,7 +70,7 @@ def test_quasars_have_right_errors_and_give_h0(quasars):
 
 
 def test_the_error_that_lenses_share_does_not_average_down(quasars, park):
-    lenses = [lens for lens in quasars[1].evidence() if lens.distance]
+    lenses = [lens for lens in quasars[1].constraints() if lens.distance]
     few, many = (
         fit_jointly(lenses * n, JointPrior(population=()), park.prior.gamma, Random(0, "")).sigma(
             "h0"

@@ -7,8 +7,8 @@ import torch
 
 from sbi_lens.analyses.custom.config import CustomConfig
 from sbi_lens.errors import InputError
-from sbi_lens.inference.bias import moved, replicas_for, tilted
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.bias import debiased, moved, replicas_for
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian, log_posterior
 from sbi_lens.inference.posterior import Posterior
@@ -63,7 +63,7 @@ def fit_objects(
     whole = network.likelihood(take(objects, novelty <= 1))
     n = len(whole)
     mode, copies = (
-        climb(whole, prior, _start(whole, prior, random)),
+        fisher_scoring(whole, prior, _start(whole, prior, random)),
         replicas_for(n, network.provenance["n_lenses"]),
     )
     log("Measuring the network's bias")
@@ -73,8 +73,8 @@ def fit_objects(
         mocks = settings.simulator("survey").population(best, count, random)
         mocks = take(mocks, network.remoteness(mocks) <= 1)
         gradient = network.likelihood(mocks).scores(prior, mode.mean)[:, 1:].mean(0)
-        likelihood = tilted(whole, prior, mode, torch.from_numpy(gradient))
-        mode = climb(likelihood, prior, mode)
+        likelihood = debiased(whole, prior, mode, torch.from_numpy(gradient))
+        mode = fisher_scoring(likelihood, prior, mode)
     posterior = sample_through_coreset(likelihood, prior, mode, (), settings.sampling, random)
     return ObjectsFit(moved(posterior, prior, n_rows(mocks) // n + 1), whole, novelty.cpu(), mocks)
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sbi_lens.analyses.images.config import ImageConfig, ImageModel
 from sbi_lens.analyses.unused import name_unused
-from sbi_lens.cosmography.evidence import Evidence
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.hubble import SingleLens, challenge_metrics
 from sbi_lens.cosmography.hyper import EXPANSION, SHEET, JointPrior
 from sbi_lens.cosmography.joint_fit import TooFewDraws, fit_jointly
@@ -43,7 +43,7 @@ _FEWEST_TO_OUTVOTE = 3
 
 def joint_result(
     folder: Path,
-    evidence: list[Evidence],
+    constraints: list[LensConstraints],
     settings: ImageConfig,
     record: dict[str, Any],
     carried: pd.DataFrame | None = None,
@@ -53,9 +53,9 @@ def joint_result(
 
     `idle` are keys of the config that the lenses' own fits had no use for.
     """
-    alone, sheet = SingleLens(settings.model), any(lens.has_dispersion for lens in evidence)
-    lenses = [dict(lens.values) for lens in evidence]
-    for lens, own in zip(lenses, alone.estimates(evidence, sheet), strict=True):
+    alone, sheet = SingleLens(settings.model), any(lens.has_dispersion for lens in constraints)
+    lenses = [dict(lens.values) for lens in constraints]
+    for lens, own in zip(lenses, alone.estimates(constraints, sheet), strict=True):
         lens |= own or {}
         if own is None:
             lens["status"] = (
@@ -70,7 +70,7 @@ def joint_result(
             f"outlier: its H0 lies {sigma:.0f} sigma from that of the other lenses. Check its "
             "delays or distance, and its redshifts"
         )
-    used = {row: evidence[row] for row, lens in enumerate(lenses) if lens["status"] == OK}
+    used = {row: constraints[row] for row, lens in enumerate(lenses) if lens["status"] == OK}
     table = pd.DataFrame(lenses)
     table = table.reindex(columns=list(dict.fromkeys([*_LEADING, *table]))).astype(
         {"n_images": "Int64"}
@@ -142,7 +142,7 @@ def check_sheet(model: ImageModel, dispersions: bool, distances: bool) -> None:
         )
 
 
-def _idle_keys(used: list[Evidence], posterior: Posterior, model: ImageModel) -> list[str]:
+def _idle_keys(used: list[LensConstraints], posterior: Posterior, model: ImageModel) -> list[str]:
     """Those of a config that these lenses gave no use."""
     dispersions, distances = any(lens.has_dispersion for lens in used), "h0" in posterior.draws
     modelled = any(lens.prior for lens in used)

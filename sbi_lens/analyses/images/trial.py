@@ -11,8 +11,8 @@ import torch
 from sbi_lens.analyses.estimators import ImageNetworks
 from sbi_lens.analyses.images.config import ImageConfig, ImageFitOptions
 from sbi_lens.analyses.trial import DRAWS, Trial, one_draw, receipt
+from sbi_lens.cosmography.constraints import LensConstraints
 from sbi_lens.cosmography.distances import Distance
-from sbi_lens.cosmography.evidence import Evidence
 from sbi_lens.cosmography.gaussian_lenses import GaussianLens, GaussianLenses, as_gaussians
 from sbi_lens.cosmography.hubble import SingleLens
 from sbi_lens.cosmography.hyper import EXPANSION
@@ -67,7 +67,7 @@ class ImageTrial(Trial):
         mocks = simulate_rows(simulator, random.integer(), 0, self.n_lenses, self.device)
         rows: Any = pd.DataFrame(mock_values(simulator.universe, mocks)).to_dict("records")
         lenses = {name: np.full((3, n_rows(mocks)), np.nan) for name in ("theta_e", "gamma")}
-        evidence, statuses = dict[int, Evidence](), [""] * len(rows)
+        constraints, statuses = dict[int, LensConstraints](), [""] * len(rows)
         fit = _by_network if self.options.method == "neural" else _by_pixels
         wanting, sheet = list(range(len(rows))), bool(simulator.universe.sigma_v_err)
         for factor in (1, *MORE_DRAWS):
@@ -78,23 +78,23 @@ class ImageTrial(Trial):
             allowed = SingleLens(model).estimates([lens for _, lens, _ in fits], sheet)
             for row, (status, lens, draws), own in zip(wanting, fits, allowed, strict=True):
                 statuses[row] = status
-                evidence.pop(row, None)
+                constraints.pop(row, None)
                 if statuses[row] != OK:
                     continue
                 for name, found in lenses.items():
                     found[:, row] = _scored(draws[name].numpy(), mocks[f"true_{name}"][row].item())
                 if own is not None:
-                    evidence[row] = lens
+                    constraints[row] = lens
             try:
                 posterior = fit_jointly(
-                    [*evidence.values()], model, settings.prior.gamma, random, DRAWS
+                    [*constraints.values()], model, settings.prior.gamma, random, DRAWS
                 )
                 break
             except TooFewDraws as error:
                 if factor == MORE_DRAWS[-1]:
                     raise
-                wanting = [[*evidence][index] for index in error.lenses]
-        if not evidence or not posterior.draws:
+                wanting = [[*constraints][index] for index in error.lenses]
+        if not constraints or not posterior.draws:
             raise InputError("No lens gave anything to fit jointly.")
         # A power law's H0 is not meant to be right where there is a sheet.
         posterior = replace(
@@ -112,7 +112,7 @@ def _by_pixels(
     mocks: Columns,
     rows: list[dict],
     random: Random,
-) -> Iterator[tuple[str, Evidence, Columns]]:
+) -> Iterator[tuple[str, LensConstraints, Columns]]:
     """Each lens's status, what it says to the joint fit, and its draws."""
     fitter = LensFitter(networks, settings.prior, settings.model, settings.sampling)
     for values, mock in zip(rows, split(mocks, 1), strict=True):
@@ -122,7 +122,7 @@ def _by_pixels(
             fit = LensFit(f"failed: {error}")
         timed = fit.status == OK and "ddt_model" in fit.draws
         distance = Distance.of_lens(values, fit.draws) if timed else None
-        yield fit.status, Evidence(values, distance, fit.draws, settings.prior), fit.draws
+        yield fit.status, LensConstraints(values, distance, fit.draws, settings.prior), fit.draws
 
 
 def _by_network(
@@ -132,7 +132,7 @@ def _by_network(
     mocks: Columns,
     rows: list[dict],
     random: Random,
-) -> Iterator[tuple[str, Evidence, Columns]]:
+) -> Iterator[tuple[str, LensConstraints, Columns]]:
     fitter = NetworkFitter(networks(simulator.scenes.quasar), settings.prior, settings.model)
     values = iter(rows)
     for part in split(mocks, batch_size(random.device)):
@@ -140,7 +140,7 @@ def _by_network(
         draws = to_device(fits.draws, CPU)
         among = GaussianLenses(as_gaussians(draws, marks["delays"].norm(dim=1).cpu()), fits.prior)
         for row, status in enumerate(fits.statuses):
-            lens = Evidence.of_network(next(values), GaussianLens(among, row))
+            lens = LensConstraints.of_network(next(values), GaussianLens(among, row))
             yield status, lens, {name: draws[name][row] for name in ("theta_e", "gamma")}
 
 

@@ -52,7 +52,7 @@ class Guide:
         return within_limits({name: values[0] for name, values in found.items()})
 
 
-def consult(
+def guide_for(
     network: ImageEstimator, cutout: Cutout, centre: complex, size: float | None = None
 ) -> Guide:
     """`centre` and `size` are rough guesses at the lens's centre and Einstein radius."""

@@ -9,7 +9,7 @@ from sbi_lens.imaging.data.cutout import Cutout, Unfit
 from sbi_lens.imaging.fit import verdict
 from sbi_lens.imaging.fit.coordinates import within_limits
 from sbi_lens.imaging.fit.delays import Delays
-from sbi_lens.imaging.fit.guide import Guide, consult
+from sbi_lens.imaging.fit.guide import Guide, guide_for
 from sbi_lens.imaging.fit.lens_fit import LensFit
 from sbi_lens.imaging.fit.peaks import Peaks, find_peaks, rough_centre
 from sbi_lens.imaging.fit.pictures import band_pictures, curves, source_picture
@@ -55,7 +55,7 @@ class SersicFitter:
         if not (starts := starting_scenes(cutout, guide, peaks)):
             raise Unfit(verdict.NO_QUASAR_FOUND)
         if guess:
-            guessed = consult(self.network, cutout, point(guide.best, "center").item(), guess)
+            guessed = guide_for(self.network, cutout, point(guide.best, "center").item(), guess)
             starts[1:1] = starting_scenes(cutout, guessed, peaks)[:1]
         model = best_model(cutout, starts, self.prior, self.tolerances)
         if "flux_scatter" not in self.prior.model_fields_set and verdict.odd_fluxes(model):
@@ -63,7 +63,7 @@ class SersicFitter:
         return self._by_pixels(model, random)
 
     def _fit_arcs(self, cutout: Cutout, guess: float | None, random: Random) -> LensFit:
-        guide = consult(self.network, cutout, rough_centre(cutout))
+        guide = guide_for(self.network, cutout, rough_centre(cutout))
         best, ring = guide.best, guide.best["theta_e"]
         reach = max(_LEAST_REACH, _ARC_REACH * ring.item())
         cutout = cutout.around(point(best, "center").item(), reach)
@@ -80,7 +80,7 @@ class SersicFitter:
             raise Unfit(verdict.NO_QUASAR_FOUND)
         images = given if len(given) > 1 else peaks.away_from(centre, _NEAR_CENTRE).positions[:2]
         size = float((images - centre).abs().mean().nan_to_num(1.0))
-        guide = consult(self.network, cutout, centre, size)
+        guide = guide_for(self.network, cutout, centre, size)
         reach = max(_LEAST_REACH, _REACH * max(size, guide.best["theta_e"].item()))
         return cutout.around(point(guide.best, "center").item(), reach), guide, peaks
 

@@ -24,7 +24,7 @@ from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.sampling_settings import Sampling
 from sbi_lens.population.amortised.likelihood import Networks
 from sbi_lens.population.model import Lensing
-from sbi_lens.population.selection.draws import Tilt, Typical
+from sbi_lens.population.selection.draws import PairProposal, Typical
 from sbi_lens.population.surveys.bias import mock_catalogues
 from sbi_lens.population.weighted.nodes import LensNodes
 from sbi_lens.population.weighted.placing import mock_likelihood
@@ -78,10 +78,10 @@ class CompressedFit:
     def _summary(self, lenses: Columns, latent: np.ndarray, count: int, exact: int) -> _Summary:
         prior, population, random = self.prior, self.networks.population, self.random
         hyper = prior.from_normal(torch.tensor(latent[None]))
-        tilt, parts = None, list[np.ndarray]()
+        proposal, parts = None, list[np.ndarray]()
         if population.selection:
-            tilt = Tilt.towards(population, Typical.of(lenses), hyper, random)
-        for mocks in mock_catalogues(population, lenses, hyper, tilt, count, random):
+            proposal = PairProposal.towards(population, Typical.of(lenses), hyper, random)
+        for mocks in mock_catalogues(population, lenses, hyper, proposal, count, random):
             if not parts:
                 true = self._exact_scores(take(mocks, slice(exact)), latent)
             parts.append(self._scores(mocks, latent))

@@ -5,14 +5,14 @@ from collections.abc import Set
 from dataclasses import replace
 
 from sbi_lens.errors import InputError
-from sbi_lens.inference.bias import moved, replicas_for, tilted
-from sbi_lens.inference.coreset import climb, sample_through_coreset
+from sbi_lens.inference.bias import debiased, moved, replicas_for
+from sbi_lens.inference.coreset import fisher_scoring, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.neural.column_estimator import ColumnEstimator
 from sbi_lens.population.amortised.compressed import CompressedFit
 from sbi_lens.population.amortised.likelihood import Networks
-from sbi_lens.population.fitter import Found, Sieve, rows_where
+from sbi_lens.population.fitter import Found, LensSample, rows_where
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.measurements import unsure_sources
 from sbi_lens.population.mode import FOCUS_DRAWS, INFLATION, find_mode
@@ -30,15 +30,16 @@ from sbi_lens.runtime.random import Random
 
 _SEARCHED_LENSES, _MANY_LENSES = 300, 2000
 _MOST_MOCKS = 600_000
+_DESCRIBED_PAIRS = 80_000  # of a lens and a draw; many lenses leave the population little room
 _NORMALISER_DRAWS = 2**13
 _SUSPECT = 4.8  # sigma: a lens that surprises the networks this much goes to the exact nodes
 
 
 class AmortisedFitter(WeightedFitter):
-    def _fit(self, sieve: Sieve, random: Random) -> Found:
+    def _fit(self, sample: LensSample, random: Random) -> Found:
         assert self.estimator
-        lenses, prior = sieve.sift(self._possible(random)).lenses, self.prior
-        names, n = [sieve.names[row] for row in sieve.used], n_rows(lenses)
+        lenses, prior = sample.screened(self._possible(random)).lenses, self.prior
+        names, n = [sample.names[row] for row in sample.used], n_rows(lenses)
         networks = Networks(self.estimator.to(random.device), self.population)
         some = take(lenses, slice(None, None, math.ceil(n / _SEARCHED_LENSES)))
 
@@ -64,14 +65,14 @@ class AmortisedFitter(WeightedFitter):
                 )
                 if mocks:
                     likelihood = self._corrected(networks, whole, lenses, mode, mocks, random)
-                mode = climb(likelihood, prior, mode)
+                mode = fisher_scoring(likelihood, prior, mode)
             posterior = sample_through_coreset(
                 likelihood, prior, mode, FUNNELS, self.sampling, random
             )
             posterior = moved(posterior, prior, count)
 
         log("Finding each lens's posterior")
-        draws = self._draws(posterior, RANGE_DRAWS if n <= _MANY_LENSES else 2)
+        draws = self._draws(posterior, min(max(_DESCRIBED_PAIRS // n, 2), RANGE_DRAWS))
         found, outside = networks.describe(items, draws)
         suspect = found["tension"] > _SUSPECT
         check_range({name: shares * ~suspect for name, shares in outside.items()}, names)
@@ -94,7 +95,7 @@ class AmortisedFitter(WeightedFitter):
         """Less the mean gradient over `count` mocks at the mode."""
         parts = whole.shared, self.population, lenses, self.prior, mode.mean
         gradient = mean_gradient(networks.likelihood, *parts, count, random)
-        return tilted(whole, self.prior, mode, gradient)
+        return debiased(whole, self.prior, mode, gradient)
 
 
 def check_estimator(estimator: ColumnEstimator, population: Population, have: Set[str]) -> None:

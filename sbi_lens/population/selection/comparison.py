@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Draws, Tilt, Typical
+from sbi_lens.population.selection.draws import Draws, PairProposal, Typical
 from sbi_lens.runtime.columns import Columns, take
 from sbi_lens.runtime.random import Random
 
@@ -22,9 +22,12 @@ def parent_and_lenses(
 
     A mean that is named after a hyper-parameter is taken at the pivot and the average size.
     """
-    tilt = Tilt.towards(population, typical, take(hyper, slice(0, None, 16)), random)
+    proposal = PairProposal.towards(population, typical, take(hyper, slice(0, None, 16)), random)
     normals = typical.sobol_normals(_DRAWS, random)
-    parent, lenses = Draws(population, typical, normals, 1 + 0 * normals[:, 0]), tilt.draws(normals)
+    parent, lenses = (
+        Draws(population, typical, normals, 1 + 0 * normals[:, 0]),
+        proposal.draws(normals),
+    )
     rows = {name: values.to(normals)[:, None] for name, values in hyper.items()}
     groups = {
         "parent": parent.light | parent.galaxies(rows) | {"chance": parent.weights},

@@ -158,7 +158,7 @@ def dispersions(galaxies: Columns) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Tilt:
+class PairProposal:
     """A Gaussian of the scores that favours the pairs which are found as lenses."""
 
     population: Population
@@ -170,11 +170,11 @@ class Tilt:
     @classmethod
     def towards(
         cls, population: Population, typical: Typical, hyper: Columns, random: Random
-    ) -> "Tilt":
+    ) -> "PairProposal":
         eye = torch.eye(typical.n_scores, device=random.device)
-        tilt = cls(population, typical, 1.5 * eye[0], 1.3 * eye)
+        proposal = cls(population, typical, 1.5 * eye[0], 1.3 * eye)
         for _ in range(_ROUNDS):
-            draws = tilt.sobol(max(_PILOT, 2**13 // n_rows(hyper)), random)
+            draws = proposal.sobol(max(_PILOT, 2**13 // n_rows(hyper)), random)
             chances = draws.evaluated(hyper)["chance"].double() + 1e-300
             shares = (chances / chances.sum(1, keepdim=True)).mean(0).float()
             mean, doubt = shares @ draws.scores, (8 * shares.square().sum()).clamp(max=1)
@@ -182,16 +182,16 @@ class Tilt:
             # In a tail that is narrower than the parent's, a weight could be boundless.
             widths, axes = torch.linalg.eigh(spread.lerp(eye, doubt))
             covariance = axes * (_INFLATION**2 * widths).clamp(min=0.6) @ axes.T
-            tilt = cls(population, typical, mean, torch.linalg.cholesky(covariance))
+            proposal = cls(population, typical, mean, torch.linalg.cholesky(covariance))
         if len(typical.sersic_indices) == 1:
-            return tilt
+            return proposal
         # The indices are those of the lenses, so the parent has more of those that lens less.
         lower, higher = (
             replace(draws, typical=typical.with_indices_times(math.exp(step))).total(hyper).log()
             for step in (-_INDEX_STEP / 2, _INDEX_STEP / 2)
         )
         return replace(
-            tilt, index_trend=float((higher - lower).nan_to_num(0.0).mean()) / _INDEX_STEP
+            proposal, index_trend=float((higher - lower).nan_to_num(0.0).mean()) / _INDEX_STEP
         )
 
     def draws(self, normals: Tensor) -> Draws:

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Tilt, Typical
+from sbi_lens.population.selection.draws import PairProposal, Typical
 from sbi_lens.runtime.random import Random
 from sbi_lens.runtime.settings import Settings
 
@@ -39,7 +39,7 @@ class Forecast(Settings):
     def lens_yield(self, population: Population, typical: Typical, truth: dict[str, float]) -> int:
         """The galaxies in the area, times each one's mean number of lensed sources found."""
         random, hyper = Random(0, "yield"), {k: torch.tensor([v]) for k, v in truth.items()}
-        draws = Tilt.towards(population, typical, hyper, random).sobol(2**15, random)
+        draws = PairProposal.towards(population, typical, hyper, random).sobol(2**15, random)
         galaxies = getattr(population.parent, "count", 0.0) * self.galaxy_density
         steradians = self.area * math.radians(1) ** 2
         return round(steradians * galaxies * self.sources * float(draws.total(hyper)))

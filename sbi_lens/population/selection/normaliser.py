@@ -16,12 +16,12 @@ from torch import Tensor
 from sbi_lens.inference.expansion import FLOOR, Expansion
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Draws, Tilt, Typical, dispersions
+from sbi_lens.population.selection.draws import Draws, PairProposal, Typical, dispersions
 from sbi_lens.runtime.columns import Columns, batch_pixels, concatenate, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
 EXPANDED_ROWS = 48
-_PLANE_DRAWS, _TILT_ROWS, _SPARE_ROWS = 512, 4, 8
+_PLANE_DRAWS, _PROPOSAL_ROWS, _SPARE_ROWS = 512, 4, 8
 _FEWEST_FINE, _MOST_FINE, _TOLERANCE = 2**13, 2**18, 0.17
 
 
@@ -53,7 +53,7 @@ class _Expanded:
 class Normaliser:
     """A function of rows of hyper-parameters. It includes any prior on the parent's dispersions."""
 
-    tilt: Tilt
+    proposal: PairProposal
     n_lenses: int
     lenses: _Expanded
     plane: _Expanded | None
@@ -73,15 +73,15 @@ class Normaliser:
         typical, rows = Typical.of(lenses), _spread(focus, EXPANDED_ROWS)
         if (shape := population.mass.shape) and focus[shape].std() > 1e-5:
             rows = _far_along(focus, shape)
-        tilt = Tilt.towards(population, typical, _spread(focus, _TILT_ROWS), random)
+        proposal = PairProposal.towards(population, typical, _spread(focus, _PROPOSAL_ROWS), random)
         outputs = {"einstein-radius": ("theta_e",), "dispersion": ("sigma_v",), "all": ()}
-        draws, plane = tilt.sobol(count, random), None
+        draws, plane = proposal.sobol(count, random), None
         if known := population.selection.dispersion_plane:
             scores = typical.sobol_normals(_PLANE_DRAWS, random)
             parent = Draws(population, typical, scores, torch.ones_like(scores[:, 0]), known.above)
             plane = _Expanded(parent, rows, ("sigma_v",))
         expanded = _Expanded(draws, rows, ("source_limit", *outputs[population.finding]))
-        return cls(tilt, n_rows(lenses), expanded, plane)
+        return cls(proposal, n_rows(lenses), expanded, plane)
 
     def __call__(self, hyper: Columns) -> Tensor:
         return self._plane_prior(hyper) - self.n_lenses * self.log_z(hyper)
@@ -104,7 +104,7 @@ class Normaliser:
         free = [name for name, values in hyper.items() if values.std() > 1e-9]
         rows, count = _spread(hyper, len(free) + _SPARE_ROWS), _FEWEST_FINE
         while True:
-            halves = [self.tilt.sobol(count, random) for _ in range(2)]
+            halves = [self.proposal.sobol(count, random) for _ in range(2)]
             found = replace(self, fine=tuple(halves), correction=None)
             excess = found._misses(take(rows, slice(_SPARE_ROWS)))[1] / _TOLERANCE
             if excess <= 1 or count == _MOST_FINE:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.priors import Prior
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Tilt
+from sbi_lens.population.selection.draws import PairProposal
 from sbi_lens.population.selection.normaliser import Normaliser
 from sbi_lens.population.surveys.observing import replicas
 from sbi_lens.population.unknown_selection import FEW_LENSES, matching_limit
@@ -40,9 +40,9 @@ def mean_gradient(
     point = torch.tensor(latent[None], requires_grad=True)
     hyper = prior.from_normal(point)
     best = {name: values.detach() for name, values in hyper.items()}
-    tilt = shared.tilt if isinstance(shared, Normaliser) else None
+    proposal = shared.proposal if isinstance(shared, Normaliser) else None
     total, kept = np.zeros(len(latent)), 0
-    for mocks in mock_catalogues(population, lenses, best, tilt, count, random):
+    for mocks in mock_catalogues(population, lenses, best, proposal, count, random):
         total += likelihood_of(mocks).scores(prior, latent)[:, 1:].sum(0)
         kept += n_rows(mocks)
     found = torch.from_numpy(total / kept)
@@ -55,7 +55,7 @@ def mock_catalogues(
     population: Population,
     lenses: Columns,
     hyper: Columns,
-    tilt: Tilt | None,
+    proposal: PairProposal | None,
     count: int,
     random: Random,
 ) -> Iterator[Columns]:
@@ -64,7 +64,7 @@ def mock_catalogues(
     order = random.permutation(n)  # so that the first part is like the whole
     for start in range(0, count, _AT_ONCE):
         rows = order[torch.arange(start, min(start + _AT_ONCE, count), device=random.device) % n]
-        mocks = replicas(population, hyper, take(lenses, rows), tilt, random)
+        mocks = replicas(population, hyper, take(lenses, rows), proposal, random)
         yield take(mocks, mocks["radius"].isfinite())
 
 

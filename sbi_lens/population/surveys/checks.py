@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sbi_lens.population.checks import MIN_LENSES, STATISTICS, Check
 from sbi_lens.population.galaxies import Population
-from sbi_lens.population.selection.draws import Tilt, Typical
+from sbi_lens.population.selection.draws import PairProposal, Typical
 from sbi_lens.population.selection.finding import fitting_logit
 from sbi_lens.population.surveys.observing import replicas
 from sbi_lens.runtime.columns import Columns, concatenate, n_rows, split, take
@@ -27,12 +27,14 @@ def predictive_checks(
     n, surveys = n_rows(lenses), []
     if n < MIN_LENSES:
         return {}
-    tilt = None
+    proposal = None
     if population.selection:
-        tilt = Tilt.towards(population, Typical.of(lenses), take(draws, slice(0, None, 64)), random)
+        proposal = PairProposal.towards(
+            population, Typical.of(lenses), take(draws, slice(0, None, 64)), random
+        )
     for hyper in split(draws, 1):
         like = take(lenses, random.permutation(n)[:_MOST_LENSES])
-        mocks = replicas(population, hyper, like, tilt, random, same_light=True)
+        mocks = replicas(population, hyper, like, proposal, random, same_light=True)
         if "mu_ok" in hyper:
             placed = {name: values.to(like["r_eff"]) for name, values in hyper.items()}
             chance = fitting_logit(placed, mocks["radius"], mocks["r_eff"]).sigmoid()

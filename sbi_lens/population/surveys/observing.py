@@ -18,7 +18,7 @@ from sbi_lens.population.measurements import (
 )
 from sbi_lens.population.mocks import MIN_Z_LENS, draw_light, draw_sources, exp10
 from sbi_lens.population.observables import power_law_slope
-from sbi_lens.population.selection.draws import Tilt, dispersions
+from sbi_lens.population.selection.draws import PairProposal, dispersions
 from sbi_lens.population.selection.finding import finding_logit, isothermal_radius
 from sbi_lens.runtime.columns import Columns, in_batches, n_rows, take
 from sbi_lens.runtime.random import Random
@@ -27,12 +27,14 @@ _NOISE_STEPS = torch.linspace(-6, 6, 97)  # sigma
 _LIGHT = ("z_lens", "log_msps", "log_reff", "size_excess", "sersic_index")
 
 
-def found_galaxies(tilt: Tilt, hyper: Columns, n: int, pool: int, random: Random) -> Columns:
+def found_galaxies(
+    proposal: PairProposal, hyper: Columns, n: int, pool: int, random: Random
+) -> Columns:
     """n lenses for one row of hyper-parameters, chosen by their chances among `pool` times as many.
 
     The choice is systematic, so only a pair with over 1 / n of all the chance can come twice.
     """
-    draws = tilt.draws(random.normal(pool * n, tilt.typical.n_scores))
+    draws = proposal.draws(random.normal(pool * n, proposal.typical.n_scores))
     found = {k: v[0].expand(pool * n) for k, v in draws.evaluated(hyper).items()}
     below = found.pop("chance").double().cumsum(0)
     marks = (random.permutation(n) + random.uniform(1)) / n * below[-1]
@@ -151,22 +153,22 @@ def replicas(
     population: Population,
     hyper: Columns,
     like: Columns,
-    tilt: Tilt | None,
+    proposal: PairProposal | None,
     random: Random,
     same_light: bool = False,
 ) -> Columns:
     """A mock of each lens in `like`, with its errors and its gaps, for one row of hyper.
 
-    With a selection, whose `tilt` this takes, it has nothing else of that lens.
+    With a selection, whose `proposal` this takes, it has nothing else of that lens.
     """
     n = n_rows(like)
     each = {name: value.to(like["z_lens"]).expand(n) for name, value in hyper.items()}
-    if tilt:
-        galaxies = found_galaxies(tilt, hyper, n, 3, random)
+    if proposal:
+        galaxies = found_galaxies(proposal, hyper, n, 3, random)
     elif same_light:
         galaxies = galaxies_like(population, each, like, random)
     else:
         galaxies = drawn_galaxies(population, each, like["z_lens"], like["z_source"], random)
     mocks = observed(population, hyper, galaxies, like, random)[0]
-    kept = ("z_lens", "log_mstar") if same_light and not tilt else ()
+    kept = ("z_lens", "log_mstar") if same_light and not proposal else ()
     return mocks | {name: like[name] for name in kept}

@@ -10,7 +10,7 @@ from sbi_lens.inference.priors import Prior, Variable, bounds, draw
 from sbi_lens.population.galaxies import Population
 from sbi_lens.population.mocks import MIN_ERROR, MIN_Z_GAP, MIN_Z_LENS, Observing
 from sbi_lens.population.model import Model
-from sbi_lens.population.selection.draws import Tilt, Typical
+from sbi_lens.population.selection.draws import PairProposal, Typical
 from sbi_lens.population.selection.parent import Parent
 from sbi_lens.population.selection.settings import ParentSettings, SelectionSettings
 from sbi_lens.population.surveys.observing import drawn_galaxies, found_galaxies, observed
@@ -101,8 +101,8 @@ class SurveySimulator(Settings):
         population, prior, n = self.population, Prior(self.hyper), self.batch_size
         like, hyper = self._design(random), prior.sample(random, 1 if self.galaxies else n)
         if self.galaxies:
-            tilt = Tilt.towards(population, self.typical, hyper, random)
-            galaxies = found_galaxies(tilt, hyper, n, _POOL, random)
+            proposal = PairProposal.towards(population, self.typical, hyper, random)
+            galaxies = found_galaxies(proposal, hyper, n, _POOL, random)
         else:
             z_source = draw(self.observing.z_source, random, n, above=like["z_lens"] + MIN_Z_GAP)
             galaxies = drawn_galaxies(population, hyper, like["z_lens"], z_source, random)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from sbi_lens.inference.coreset import MAX_ERROR, climb, sample_through_coreset
+from sbi_lens.inference.coreset import MAX_ERROR, fisher_scoring, sample_through_coreset
 from sbi_lens.inference.hierarchy import Hierarchy
 from sbi_lens.inference.laplace import Gaussian
 from sbi_lens.inference.posterior import Posterior
@@ -63,7 +63,7 @@ def fit_weighted(
     if many:
         focus = prior.from_normal(mode.draw(random, FOCUS_DRAWS, INFLATION))
         adapt(nodes, focus, random)
-        mode = climb(rough := _likelihood(nodes, count, draws, focus, random), prior, mode)
+        mode = fisher_scoring(rough := _likelihood(nodes, count, draws, focus, random), prior, mode)
     latent = mode.draw(random, FOCUS_DRAWS)
     if many and set(FUNNELS) & set(prior.free):  # nodes laid for the mode alone would miss those
         latent = _rows_of(
@@ -77,7 +77,7 @@ def fit_weighted(
         likelihood = _likelihood(nodes, count, draws, focus, random)
         if isinstance(likelihood.shared, Normaliser):
             likelihood = replace(likelihood, shared=likelihood.shared.corrected(likely, random))
-        start = climb(likelihood, prior, mode) if many else mode
+        start = fisher_scoring(likelihood, prior, mode) if many else mode
         posterior = sample_through_coreset(likelihood, prior, start, FUNNELS, sampling, random)
         latent = _rows_of(posterior, prior, random)
         checked, expansion = prior.from_normal(latent[:_CHECKED_ROWS]), 0.0

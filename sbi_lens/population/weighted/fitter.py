@@ -15,9 +15,9 @@ from sbi_lens.population.fitter import (
     LEFT_OUT,
     OUTLIER,
     Found,
+    LensSample,
     PopulationFit,
     PopulationFitter,
-    Sieve,
     rows_where,
 )
 from sbi_lens.population.individual import MAX_TENSION
@@ -54,8 +54,8 @@ class WeightedFitter(PopulationFitter):
         draws = self._draws(fit.posterior, comparison.ROWS)
         return comparison.parent_and_lenses(self.population, Typical.of(fit.fitted), draws, random)
 
-    def _unfit(self, sieve: Sieve, random: Random) -> None:
-        used, lenses = sieve.used, sieve.kept
+    def _unfit(self, sample: LensSample, random: Random) -> None:
+        used, lenses = sample.used, sample.kept
         # A source of unknown redshift can give a ring of almost any size.
         rows = rows_where(lenses["radius"].isfinite() & lenses["z_source"].isfinite())
         # Tenfold slips show in any model, so the paper's looks for them.
@@ -65,7 +65,7 @@ class WeightedFitter(PopulationFitter):
         found = {int(rows[index]): f"{OUTLIER}: {how}" for index, how in slips.items()}
         for why, outside in self._outside_parent(lenses).items():
             found = dict.fromkeys(rows_where(outside).tolist(), f"{LEFT_OUT}: {why}") | found
-        sieve.reasons.update({used[index]: status for index, status in found.items()})
+        sample.reasons.update({used[index]: status for index, status in found.items()})
 
     def _outside_parent(self, lenses: Columns) -> Columns:
         if not (parent := self.population.parent):
@@ -84,7 +84,7 @@ class WeightedFitter(PopulationFitter):
         }
 
     def _possible(self, random: Random) -> Callable[[Columns], tuple[LensNodes, dict[int, str]]]:
-        """For `Sieve.sift`. Any ring has a solution, but not any two images."""
+        """For `LensSample.screened`. Any ring has a solution, but not any two images."""
 
         def screen(lenses: Columns) -> tuple[LensNodes, dict[int, str]]:
             nodes = LensNodes.of(self.population, lenses, self.lensing)
@@ -99,8 +99,8 @@ class WeightedFitter(PopulationFitter):
 
         return screen
 
-    def _fit(self, sieve: Sieve, random: Random) -> Found:
-        nodes = sieve.sift(self._possible(random))
+    def _fit(self, sample: LensSample, random: Random) -> Found:
+        nodes = sample.screened(self._possible(random))
         log("Finding the mode")
         fit = fit_weighted(
             nodes, self.prior, mode_of(nodes, self.prior, random), self.sampling, random

@@ -29,7 +29,7 @@ _SHAPES = {"ellipticity": "mass_shape", "shear": "shear"}
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LensConstraints:
     """`values` are those of the lens's row. A published lens has no draws."""
 
     USES = (
@@ -55,11 +55,11 @@ class Evidence:
     @classmethod
     def of_network(
         cls, values: dict[str, Any], lens: GaussianLens, apertures: Any = None
-    ) -> "Evidence":
+    ) -> "LensConstraints":
         distance, prior = lens.among.distances[lens.row], lens.among.prior
         return cls(values, distance, prior=prior, apertures=apertures, gaussian=lens)
 
-    def with_draws(self) -> "Evidence":
+    def with_draws(self) -> "LensConstraints":
         if not self.gaussian or self.draws:
             return self
         draws = self.gaussian.among.draws(self.gaussian.row)
@@ -92,11 +92,13 @@ class Evidence:
 
 
 def _modelled(
-    lens: Evidence, own: dict[str, float], anisotropy: Anisotropy, share: float
+    lens: LensConstraints, own: dict[str, float], anisotropy: Anisotropy, share: float
 ) -> Columns:
     """Each kernel has this `share` of the posterior's width."""
     assert lens.draws and lens.prior
-    draws = {name: values.double() for name, values in lens.draws.items() if name in Evidence.USES}
+    draws = {
+        name: values.double() for name, values in lens.draws.items() if name in LensConstraints.USES
+    }
     prior, slopes = lens.prior, draws["gamma"]
     offsets, variance = slopes - slopes.mean(), max(float(slopes.var()), 1e-12)
     pull = 1 - math.sqrt(1 - share**2)
@@ -143,7 +145,7 @@ def _modelled(
     return {k: v.where(v.isfinite(), v[v.isfinite()].median()) for k, v in each.items()}
 
 
-def gaussian_kernels(among: GaussianLenses, lenses: list[Evidence]) -> Columns:
+def gaussian_kernels(among: GaussianLenses, lenses: list[LensConstraints]) -> Columns:
     """The one kernel of each of these, as (lens, 1)."""
 
     def column(name: str, usual: float) -> Tensor:
