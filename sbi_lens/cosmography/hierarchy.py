@@ -86,8 +86,8 @@ def _log_terms(hyper: Columns, columns: Columns) -> Tensor:
     - Its slope, N(centre; mu_slope, v + sigma_slope^2), where v is its variance without the prior.
       The slope's offset within the kernel then has the mean `shift` and the variance `spread`.
     - For each of _REWEIGHTED, the population's Gaussian, cut at 0, over the lens's own prior.
-    - Its delay, with m = lambda (1 - kappa_ext) D_dt (lag + lag_trend shift), in units of its error.
-    - Its dispersions, with m = sqrt(lambda (1 - kappa_ext) D_s / D_ls) times those of the power law.
+    - Its delay, with m = lambda (1 - kappa_ext) D_dt (lag + lag_trend shift), over its error.
+    - Its dispersions, with m = sqrt(lambda (1 - kappa_ext) D_s / D_ls) times the power law's.
 
     The last two share the unknowns u, which `Kalman` integrates out.
     """

@@ -34,7 +34,7 @@ class Proposal:
 
     with T = _TEMPERING and D = _FILTER_DEPTH. A draw from m is kept with the clipped chance, so q
     is s^T wherever nothing is clipped. That is rejection sampling with an imperfect envelope, which
-    the chain then corrects (Tierney 1994, section 2.3.4).
+    the chain then corrects (Tierney 1994).
     """
 
     def __init__(self, start: Gaussian, tails: Sequence[Gaussian], random: Random) -> None:
