@@ -30,7 +30,7 @@ _LEADING += ["arc_snr", "n_satellites", "seconds"]
 _GIVEN = ("kappa_ext_err", "sigma_v_err")
 # Columns that not every fit has. A name is taken, or free, whatever became of the lenses.
 _SOMETIMES = ["quasar", "bands", "light_q", "ess", "mcmc", "counter_image_snr", "n_neighbours"]
-_SOMETIMES += ["noise_scale", "noise_correlation", "light", "method", "novelty", "network_start"]
+_SOMETIMES += ["noise_scale", "noise_correlation", "light", "method", "novelty"]
 _SOMETIMES += [
     name + end
     for name in ("e1", "e2", "gamma1", "gamma2", "center_x", "center_y", "h0_offset")

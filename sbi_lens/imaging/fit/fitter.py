@@ -23,7 +23,6 @@ from sbi_lens.inference.results import OK
 from sbi_lens.runtime.random import Random
 
 _SEARCHED, _LEAST_PIXELS = 10.0, 200  # arcsec; a count
-_SAME_RADIUS = 0.08  # relative
 _IMAGES_WITHIN = 2.5  # Einstein radii
 
 
@@ -61,32 +60,9 @@ class LensFitter:
         if not self.flexible:
             return sersic_fit(cutout)
         if not quasar:
-            return self._with_arcs(whole, cutout, prior, random)
+            return fit_arcs(whole, prior, self.tolerances, self.sampling, random)
         bands = whole.led_by([band is cutout for band in whole.bands].index(True))
         return fit_quasar(bands, prior, self.tolerances, self.sampling, random, sersic_fit)
-
-    def _with_arcs(
-        self, whole: Observation, cutout: Cutout, prior: ScenePrior, random: Random
-    ) -> LensFit:
-        """A lens that fails is fitted once more, if the network sees another Einstein radius."""
-        first = fit_arcs(whole, prior, self.tolerances, self.sampling, random)
-        if first.status == OK or whole.theta_e_guess or not first.best:
-            return first
-        from sbi_lens.imaging.fit.guide import sure_radius  # sbi takes seconds to import
-
-        ring = sure_radius(self.estimator(False), cutout)
-        if not ring or abs(first.best["theta_e"].item() / ring - 1) < _SAME_RADIUS:
-            return first
-        guessed = replace(whole, theta_e_guess=ring)
-        second = fit_arcs(guessed, prior, self.tolerances, self.sampling, random)
-        agrees = (
-            second.status == OK and abs(second.best["theta_e"].item() / ring - 1) < 2 * _SAME_RADIUS
-        )
-        return (
-            replace(second, diagnostics=second.diagnostics | {"network_start": 1})
-            if agrees
-            else first
-        )
 
     def _with_sersic_light(
         self, prior: ScenePrior, guess: float | None, random: Random, cutout: Cutout

@@ -9,9 +9,7 @@ from torch import Tensor
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import within_limits
 from sbi_lens.imaging.network.estimator import ImageEstimator, Sight
-from sbi_lens.imaging.network.posterior import DRAWS, MOST_UNSURE
 from sbi_lens.imaging.network.stamps import cutout_stamp
-from sbi_lens.inference.ensemble import balanced_normals
 from sbi_lens.runtime.columns import Columns
 
 
@@ -59,11 +57,3 @@ def guide_for(
     stamp = cutout_stamp(cutout, centre)
     one = torch.ones_like(stamp["depth"])
     return Guide(network, network.see(stamp, one * centre, one * size if size else None))
-
-
-def sure_radius(network: ImageEstimator, cutout: Cutout) -> float | None:
-    """The Einstein radius, if the network sees one clearly."""
-    guide = Guide(network, network.see(cutout_stamp(cutout)))
-    normal = balanced_normals(DRAWS, guide.size, cutout.image.device)[0]
-    radii = guide.scenes(normal.double())["theta_e"]
-    return float(radii.median()) if radii.std() < MOST_UNSURE * radii.median() else None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # sbi takes seconds to import
 
 DRAWS = 256
 _SUBSTRUCTURE = 0.01  # arcsec; the usual miss of rays where satellites and multipoles are left out
-MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
+_MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
 _RADIUS_ERROR = 0.03  # relative; what real lenses scatter by beyond their mocks
 _LEAST_PIXELS, _SAMPLES = 100, 2**11
 _REFINE = "Fit it with --refine"
@@ -66,7 +66,7 @@ class NetworkFitter:
                 ~(sight.novelty <= 1) | ~self.network.knows(stamps, ring)
             ),
             f"unsure: the network sees no clear Einstein radius. {_REFINE}": ~(
-                sigma < MOST_UNSURE * ring
+                sigma < _MOST_UNSURE * ring
             ),
             "outside the prior: theta_e. Widen it under [prior]": (
                 (ring + 2 * sigma < low) | (ring - 2 * sigma > high)
