@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import norm
 
 from sbi_lens.inference.posterior import PERCENTILES
 from sbi_lens.physics.distances import Cosmology
@@ -83,7 +83,9 @@ class Distance:
         skew = math.log(plus / minus) or 1e-9
         stretch = 1 + (distance_grid(z_lens, z_source) - median) * math.expm1(skew) / plus
         stretch = stretch.clip(min=_LEAST)
-        return cls(z_lens, z_source, _scaled_log(norm.pdf(np.log(stretch) / skew) / stretch))
+        return cls(
+            z_lens, z_source, _scaled_log(scipy.stats.norm.pdf(np.log(stretch) / skew) / stretch)
+        )
 
     def percentiles(self, shares: np.ndarray = SHARES) -> np.ndarray:
         """Of the distance in Mpc, under a flat prior; by default the 16th, 50th and 84th."""

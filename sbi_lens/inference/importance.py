@@ -7,11 +7,11 @@ from typing import Protocol
 import emcee
 import numpy as np
 import torch
-from arviz_stats.base import array_stats
 from torch import Tensor
 
 from sbi_lens.inference.least_squares import Mode
 from sbi_lens.inference.mcmc import ensemble
+from sbi_lens.inference.posterior import chain_statistics
 from sbi_lens.runtime.random import Random
 
 _BENT_AXES, _BENT_WIDENING, _STENCIL = 12, 1.1, 1.0
@@ -183,7 +183,7 @@ def _run_chain(
     while True:
         state = sampler.run_mcmc(state, _STEPS, skip_initial_state_check=True)
         chain = sampler.get_chain(discard=sampler.iteration // 3)
-        found = float(np.nan_to_num(array_stats.ess(chain.T)).min())
+        found = float(np.nan_to_num(chain_statistics().ess(chain.T)).min())
         points, calls = walkers.new_tensor(chain).flatten(0, 1), sampler.iteration * _WALKERS
         if found >= effective or calls >= max_calls:
             whole = sampler.get_blobs(discard=sampler.iteration // 3, flat=True)

@@ -90,7 +90,9 @@ def sample(
             if converged or sampler.iteration >= max_steps:
                 break
             proposal.fit(chains[0].reshape(-1, size), random)
-            growth = np.clip(settings.effective_draws / worth - 0.95, 0.1, 0.6)
+            # R-hat's excess over 1 falls as the inverse of the chain's length.
+            needed = max(settings.effective_draws / worth, (r_hat - 1) / (MAX_R_HAT - 1))
+            growth = np.clip(needed - 0.95, 0.1, 0.6)
             steps = min(int(growth * sampler.iteration), max_steps - sampler.iteration)
     diagnostics = {
         "converged": converged,

@@ -7,11 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from arviz_stats.base import array_stats
 
 from sbi_lens.runtime.columns import Columns
 
 PERCENTILES = (16, 50, 84)
+
+
+def chain_statistics() -> Any:
+    """ArviZ's, which takes over a second to import, and which many commands never need."""
+    from arviz_stats.base import array_stats
+
+    return array_stats
 
 
 def interval(values: dict[str, float]) -> str:
@@ -48,8 +54,8 @@ class Posterior:
                 "median": median,
                 "lower": lower,
                 "upper": upper,
-                "ess": float(array_stats.ess(draws)),
-                "r_hat": float(array_stats.rhat(draws)),
+                "ess": float(chain_statistics().ess(draws)),
+                "r_hat": float(chain_statistics().rhat(draws)),
             }
         return summary
 
@@ -60,7 +66,8 @@ class Posterior:
     def percentile_error(self, name: str) -> float:
         """The largest Monte Carlo error of the reported percentiles, in sigma."""
         errors = [
-            array_stats.mcse(self.draws[name], method="quantile", prob=p / 100) for p in PERCENTILES
+            chain_statistics().mcse(self.draws[name], method="quantile", prob=p / 100)
+            for p in PERCENTILES
         ]
         return float(max(errors)) / max(self.sigma(name), 1e-300)
 

@@ -22,6 +22,12 @@ def test_help_does_not_wait_for_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_a_command_waits_for_neither_sbi_nor_arviz_before_it_needs_them():
+    code = "import sys; from sbi_lens import fit_images, fit_population, simulate"
+    code += "; sys.exit('sbi' in sys.modules or 'arviz_stats' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_simulate_then_fit(command, tmp_path):
     (tmp_path / "short.toml").write_text("[sampling]\neffective_draws = 100\n")
     assert "30 rows" in command("simulate short.toml -n 30 --seed 4 --out mocks").stdout

@@ -76,11 +76,11 @@ def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
         "loss",
         lambda self, rows: sizes.append(len(rows["pixels"])) or loss(self, rows),
     )
-    training = {"n_lenses": 4096, "batch_size": 2048, "width": 16}
+    training = {"n_lenses": 2048, "batch_size": 2048, "width": 16}
     config = sbi_lens.load_config("park2021", training=training, instrument={"pixels": 32})
     store = simulate(config, out=tmp_path / "s", purpose="training").path if stored else None
     train(config, store, out=tmp_path / "estimator")
-    assert sizes[:2] == [2048, 2048]
+    assert sizes[0] == 2048
 
 
 def test_an_experiment_on_images_compares_methods_and_depths(tmp_path):

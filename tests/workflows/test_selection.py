@@ -181,3 +181,17 @@ def test_the_parent_of_another_groups_mock(reference, tmp_path, case):
     result = sbi_lens.fit_population(table, out=tmp_path, config="sonnenfeld2023")
     assert result.parameters["log_alpha_sps"]["median"] == pytest.approx(0.1, abs=0.02)
     assert case != "no redshifts" or abs(pull(result, "log_alpha_sps", 0.1)) < 2.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("many", [False, True])
+def test_the_neural_fit_agrees_with_the_exact_one(
+    many, config, table, fitted, tmp_path, monkeypatch
+):
+    if many:  # whose fit rests on a summary of the catalogue
+        monkeypatch.setattr("sbi_lens.population.amortised.fitter._MANY_LENSES", 0)
+    lenses = table.drop([3, 5])
+    neural = sbi_lens.fit_population(lenses, out=tmp_path, config=config, method="neural")
+    for name in ("mu_m5", "mu_slope", "mu_z_source"):
+        assert abs(pull(fitted, name, neural.parameters[name]["median"])) < 0.7
+        assert 0.7 < neural.posterior.sigma(name) / fitted.posterior.sigma(name) < 1.4

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 
 import numpy as np
+import scipy
 import torch
 from pydantic import Field
-from scipy.signal import fftconvolve
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
@@ -82,7 +82,9 @@ def cutout(
 
     psf = psf.blurred(drawn["seeing"].item() / scale)
     fine = psf.rebinned(1, _FINE).kernel.numpy()
-    blurred = avg_pool2d(torch.from_numpy(fftconvolve(light, fine, "same"))[None], _FINE)[0]
+    blurred = avg_pool2d(
+        torch.from_numpy(scipy.signal.fftconvolve(light, fine, "same"))[None], _FINE
+    )[0]
     clean = (blurred[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] * scale**2).float()[None]
     seen = settings.model_copy(update={"pixels": tuple(shape)}).observe(
         drawn | {"noise_free": clean, "noise_seed": random.seeds(1)}

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy  # its parts take a second to import, and so are left to load when first used
 import torch
-from scipy.interpolate import CubicSpline
-from scipy.signal.windows import tukey
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
@@ -107,7 +106,9 @@ class Psf:
         if ratio == 1:
             return replace(self, supersampling=supersampling)
         half = math.ceil(size / ratio / 2 - 0.5)
-        running = CubicSpline(np.arange(size + 1) - size / 2, np.tri(size + 1, size, -1))
+        running = scipy.interpolate.CubicSpline(
+            np.arange(size + 1) - size / 2, np.tri(size + 1, size, -1)
+        )
         edges = ratio * (np.arange(-half, half + 2) - 0.5)
         along_x, along_y = (
             np.diff(running(np.clip(edges + offset, -size / 2, size / 2)), axis=0)
@@ -163,7 +164,7 @@ def diffraction(mirror: Mirror, pixel_scale: float) -> np.ndarray:
     # The pupil is even along both axes, so its transform needs only cosines.
     waves = np.cos(2 * np.pi * angles[:, None] * across / lengths)
     light = ((waves @ pupil @ waves.mT / lengths) ** 2).sum(0)
-    taper = np.pad(tukey(size - 2, 0.25), 1)
+    taper = np.pad(scipy.signal.windows.tukey(size - 2, 0.25), 1)
     pixels = light.reshape(size, fine, size, fine).sum((1, 3)) * np.outer(taper, taper)
     return (pixels / pixels.sum()).round(10)
 

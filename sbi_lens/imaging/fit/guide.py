@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import within_limits
-from sbi_lens.imaging.network.estimator import ImageEstimator, Sight
 from sbi_lens.imaging.network.stamps import cutout_stamp
 from sbi_lens.runtime.columns import Columns
+
+if TYPE_CHECKING:  # sbi takes seconds to import
+    from sbi_lens.imaging.network.estimator import ImageEstimator, Sight
 
 
 @dataclass(frozen=True)
 class Guide:
-    network: ImageEstimator
-    sight: Sight
+    network: "ImageEstimator"
+    sight: "Sight"
 
     @property
     def size(self) -> int:
@@ -51,7 +54,7 @@ class Guide:
 
 
 def guide_for(
-    network: ImageEstimator, cutout: Cutout, centre: complex, size: float | None = None
+    network: "ImageEstimator", cutout: Cutout, centre: complex, size: float | None = None
 ) -> Guide:
     """`centre` and `size` are rough guesses at the lens's centre and Einstein radius."""
     stamp = cutout_stamp(cutout, centre)
