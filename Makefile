@@ -12,6 +12,8 @@ install: .venv/installed
 	touch $@
 
 demo: install
+	$(BIN)/sbi-lens simulate realistic -n 4 --out runs/cutouts.zarr
+	$(BIN)/sbi-lens fit images runs/cutouts.zarr --out runs/cutouts
 	$(BIN)/sbi-lens run quickstart
 
 test: install
