@@ -65,6 +65,7 @@ def checks_figure(fits: dict[str, PopulationResult]) -> Figure:
             )
         axis.axvline(checks[0].observed, color="black", linestyle="--", label="observed")
         axis.set(xlabel=_CHECK_LABELS[name], yticks=[])
+        axis.locator_params("x", nbins=3)  # a large survey gives them many digits
     figure.axes[0].set_ylabel("predicted surveys")
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),
