@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # sbi takes seconds to import
     from sbi_lens.neural.estimator import Estimator
 
 Prepare = Callable[[Random, Columns], Columns]
+LastStage = Callable[[Any, torch.device], "Estimator"]
 
 
 class Network(NamedTuple):
@@ -55,6 +56,10 @@ class Analysis[SomeConfig](ABC):
     @abstractmethod
     def trial(self, options: TrialOptions) -> Trial:
         """With all that could be refused checked before any work."""
+
+    def last_stage(self, simulator: Any) -> LastStage | None:
+        """Any training that follows that on the mocks. Refuses at once what cannot have it."""
+        return None
 
     def in_batches_of(self, simulator: Any, least: int) -> Any:
         """Larger batches of mocks, for a GPU."""

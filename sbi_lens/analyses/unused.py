@@ -11,7 +11,9 @@ from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.settings import Settings
 
 NETWORK = tuple(f"training.{key}" for key in (*Architecture.model_fields, *Schedule.model_fields))
-NETWORK += tuple(f"training.{key}" for key in ("observed", "density", "target", "given"))
+NETWORK += tuple(
+    f"training.{key}" for key in ("observed", "density", "target", "given", "scored_surveys")
+)
 _FIT = ("model", "prior", "sampling")
 _SELECTION = ("parent", "selection")
 _OF_MOCKS = ("training", "code")

@@ -41,13 +41,13 @@ def train_estimator[SomeEstimator: Estimator](
     examples: Examples,
     schedule: Schedule,
     provenance: dict[str, Any],
-    checkpoint: Path,
+    checkpoint: Path | None,
     seed: int,
     device: torch.device = CPU,
 ) -> SomeEstimator:
     """Goes on from the checkpoint if there is one, which must have the same provenance.
 
-    On SIGTERM it ends its block, writes a checkpoint, and raises `Stopped`.
+    Given a path for one, on SIGTERM it ends its block, writes it, and raises `Stopped`.
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(Random(seed, "weights").integer())
@@ -55,7 +55,10 @@ def train_estimator[SomeEstimator: Estimator](
     optimisers = optimisers_for(estimator)
     first, seen, best = _resume(checkpoint, provenance, estimator, optimisers)
     saved_at, held_out = time.monotonic(), to_device(examples.held_out, device)
-    with progress_bar("Training", examples.n_blocks) as show, _noting_termination() as terminated:
+    with (
+        progress_bar("Training", examples.n_blocks) as show,
+        _noting_termination(bool(checkpoint)) as terminated,
+    ):
         for index in range(first, examples.n_blocks):
             random = Random(seed, "network", index, device)
             block = examples.block(index, random)
@@ -72,7 +75,7 @@ def train_estimator[SomeEstimator: Estimator](
             if examples.repeat and (loss := _score(estimator, held_out)) < least:
                 best = {k: v.clone() for k, v in estimator.state_dict().items()} | {"loss": loss}
             stop = terminated.is_set()
-            if stop or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+            if checkpoint and (stop or time.monotonic() - saved_at >= CHECKPOINT_SECONDS):
                 record = {"provenance": provenance, "blocks": index + 1, "examples_seen": seen}
                 write_tensors(checkpoint, "checkpoint", record, _state(estimator, optimisers, best))
                 saved_at = time.monotonic()
@@ -114,9 +117,11 @@ def _score(estimator: Estimator, held_out: Columns) -> torch.Tensor:
 
 
 @contextmanager
-def _noting_termination() -> Iterator[threading.Event]:
+def _noting_termination(wanted: bool) -> Iterator[threading.Event]:
     terminated = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # signals reach no other
+    if (
+        not wanted or threading.current_thread() is not threading.main_thread()
+    ):  # it alone is signalled
         yield terminated
         return
     before = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
@@ -137,13 +142,13 @@ def _state(estimator: Estimator, optimisers: Optimisers, best: Columns) -> Colum
 
 
 def _resume(
-    checkpoint: Path,
+    checkpoint: Path | None,
     provenance: dict[str, Any],
     estimator: Estimator,
     optimisers: Optimisers,
 ) -> tuple[int, int, Columns]:
     """Restores the state. Returns how many blocks and examples it has seen, and its best yet."""
-    if not checkpoint.exists():
+    if not (checkpoint and checkpoint.exists()):
         return 0, 0, {}
     record, tensors = read_tensors(checkpoint, "checkpoint")
     if record["provenance"] != provenance:

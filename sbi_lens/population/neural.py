@@ -25,6 +25,7 @@ from sbi_lens.population.unknown_selection import FEW_LENSES, likely_limit
 from sbi_lens.runtime.columns import Columns, batch_rows, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
+_LEAST_MOCKS = 250_000  # or their noise would be as large as the network's own error
 _NO_LENS = -100.0  # the log density where the population's typical galaxy does not lens
 
 
@@ -88,7 +89,7 @@ class NeuralLikelihood:
             limit = self.model.min_magnification or likely_limit(
                 self.lenses, self.model, hyper, random
             )
-        replicas = replicas or replicas_for(len(self))
+        replicas = replicas or max(replicas_for(len(self)), _LEAST_MOCKS // max(len(self), 250))
         like = self.lenses["ring"]
         total = like.new_zeros(len(free), dtype=torch.float64)
         for lenses in self._parts(replicas):
@@ -144,18 +145,22 @@ class NeuralLikelihood:
 
     def _log_lensing(self, seen: Columns, lenses: Columns) -> tuple[Tensor, Tensor]:
         """The log density of the lensing, up to a constant for each lens; and of its targets."""
-        columns, has_images, has_ratio = self.measured(seen, lenses)
-        used = {
-            "asymmetry": has_images & (self.lensing == "positions"),
-            "separation": has_images,
-            "ring": ~has_images,
-            "ratio": has_ratio,
-        }
+        columns, *has = self.measured(seen, lenses)
         targets = torch.zeros_like(columns["ring"])
-        for target, rows in used.items():
+        for target, rows in used_targets(self.lensing, *has).items():
             if rows.any():
                 targets = targets + self.estimator.log_prob(target, columns).where(rows, 0.0)
         return targets - columns["log_spread"], targets  # the separation's or the ring's Jacobian
+
+
+def used_targets(lensing: Lensing, has_images: Tensor, has_ratio: Tensor) -> Columns:
+    """For each density, the lenses in whose likelihood it counts."""
+    return {
+        "asymmetry": has_images & (lensing == "positions"),
+        "separation": has_images,
+        "ring": ~has_images,
+        "ratio": has_ratio,
+    }
 
 
 def check_estimator(

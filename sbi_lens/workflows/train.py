@@ -82,6 +82,7 @@ def _trained(
         _check(source)
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
     build, prepare = analysis.network(simulator, architecture, source)
+    last_stage = analysis.last_stage(simulator)
     n_fresh = training.n_lenses * training.epochs
     if target.type != "cpu":
         training = training.for_gpu(source.n_rows * training.epochs if source else n_fresh)
@@ -104,9 +105,10 @@ def _trained(
         checkpoint.unlink(missing_ok=True)
     # On batches this small, a second thread gains little, and stalls badly on a busy machine.
     with torch_threads(threads or 1):
-        return train_estimator(
+        estimator = train_estimator(
             build, examples, training, provenance, checkpoint, settings.seed, target
         )
+        return last_stage(estimator, target) if last_stage else estimator
 
 
 def _check(store: Store) -> None:

@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sbi_lens.analyses.analysis import Analysis, Network, TrialOptions
+from sbi_lens.analyses.analysis import Analysis, LastStage, Network, TrialOptions
 from sbi_lens.analyses.catalogues.config import Config, FitOptions
 from sbi_lens.analyses.loading import validate
 from sbi_lens.analyses.trial import Trial
 from sbi_lens.errors import InputError
 from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.population.mocks import PopulationSimulator
+from sbi_lens.population.model import beyond_the_grid
 from sbi_lens.population.surveys.simulator import SurveySimulator
 from sbi_lens.runtime.devices import CPU
 from sbi_lens.runtime.store import Store
@@ -46,6 +47,20 @@ class CatalogueAnalysis(Analysis[Config]):
                 partial(features.training_examples, simulator),
             )
         return Network(partial(ColumnEstimator, contexts, architecture), prepare)
+
+    def last_stage(self, simulator: AnySimulator) -> LastStage | None:
+        if not (count := self.config.training and self.config.training.scored_surveys):
+            return None
+        if isinstance(simulator, SurveySimulator) or beyond_the_grid(
+            simulator.model, simulator.hyper
+        ):
+            raise InputError(
+                "training.scored_surveys is only for the paper's model and its kind of lens. "
+                "Set it to 0."
+            )
+        from sbi_lens.population.score_training import trained_on_scores
+
+        return partial(trained_on_scores, simulator, count, self.config.seed)
 
     def trial(self, options: TrialOptions) -> Trial:
         from sbi_lens.analyses.catalogues.trial import PopulationTrial

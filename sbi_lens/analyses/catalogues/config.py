@@ -94,6 +94,7 @@ class Training(_Mocks, Architecture, Schedule):
 
     n_lenses: int = Field(2_000_000, ge=1000, le=MAX_MOCKS)
     hyper: dict[str, Variable] = Field(default_factory=dict)  # drawn from these, not from the prior
+    scored_surveys: int = off_by_default(0, ge=0, le=20_000)  # whose exact scores it learns last
 
     @model_validator(mode="after")
     def _check_hyper(self) -> Self:
