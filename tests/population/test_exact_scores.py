@@ -37,7 +37,7 @@ def test_the_built_in_networks_have_nearly_the_exact_score(built_in, miss):
 @pytest.mark.slow
 def test_scores_teach_a_network_what_few_mocks_do_not(miss, tmp_path):
     misses = []
-    for surveys in (0, 24):
+    for surveys in (0, 96):
         training = {"n_lenses": 2**15, "epochs": 1, "width": 16, "scored_surveys": surveys}
         config = sbi_lens.load_config("quickstart", training=training)
         path = sbi_lens.train(config, out=tmp_path / str(surveys)).path
