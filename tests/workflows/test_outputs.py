@@ -223,6 +223,7 @@ def test_a_loop_of_links_is_no_folder(distances, tmp_path):
             command(source, out=loop)
 
 
+@pytest.mark.slow
 def test_commands_that_are_killed_end_with_the_same_files(tmp_path):
     """The benchmark kills every command twenty times."""
     script = Path(__file__).parents[2] / "benchmarks/killed_commands.py"
