@@ -44,9 +44,10 @@ class LinearBias:
         return offsets.double() @ self.slopes / (1 + far**2) ** 0.25
 
 
-def replicas_for(n_items: int, most_mocks: float = np.inf) -> int:
+def replicas_for(n_items: int, most_mocks: float = np.inf, least_mocks: int = 0) -> int:
     """How many mock copies of a catalogue to measure the mean on."""
-    wanted = np.clip(_REPLICAS_FOR_1000 * (1000 / n_items) ** 2, _LEAST_REPLICAS, _MOST_REPLICAS)
+    wanted = max(_REPLICAS_FOR_1000 * (1000 / n_items) ** 2, least_mocks // n_items)
+    wanted = np.clip(wanted, _LEAST_REPLICAS, _MOST_REPLICAS)
     return int(min(wanted, max(most_mocks / n_items, _FEWEST_REPLICAS)))
 
 

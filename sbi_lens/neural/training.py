@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,10 +55,8 @@ def train_estimator[SomeEstimator: Estimator](
     optimisers = optimisers_for(estimator)
     first, seen, best = _resume(checkpoint, provenance, estimator, optimisers)
     saved_at, held_out = time.monotonic(), to_device(examples.held_out, device)
-    with (
-        progress_bar("Training", examples.n_blocks) as show,
-        _noting_termination(bool(checkpoint)) as terminated,
-    ):
+    noting = _noting_termination() if checkpoint else nullcontext(threading.Event())
+    with progress_bar("Training", examples.n_blocks) as show, noting as terminated:
         for index in range(first, examples.n_blocks):
             random = Random(seed, "network", index, device)
             block = examples.block(index, random)
@@ -117,11 +115,9 @@ def _score(estimator: Estimator, held_out: Columns) -> torch.Tensor:
 
 
 @contextmanager
-def _noting_termination(wanted: bool) -> Iterator[threading.Event]:
+def _noting_termination() -> Iterator[threading.Event]:
     terminated = threading.Event()
-    if (
-        not wanted or threading.current_thread() is not threading.main_thread()
-    ):  # it alone is signalled
+    if threading.current_thread() is not threading.main_thread():  # signals reach no other
         yield terminated
         return
     before = signal.signal(signal.SIGTERM, lambda *_: terminated.set())

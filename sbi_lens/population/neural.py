@@ -89,7 +89,7 @@ class NeuralLikelihood:
             limit = self.model.min_magnification or likely_limit(
                 self.lenses, self.model, hyper, random
             )
-        replicas = replicas or max(replicas_for(len(self)), _LEAST_MOCKS // max(len(self), 250))
+        replicas = replicas or replicas_for(len(self), least_mocks=_LEAST_MOCKS)
         like = self.lenses["ring"]
         total = like.new_zeros(len(free), dtype=torch.float64)
         for lenses in self._parts(replicas):
