@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 
 from sbi_lens.analyses.trial import Trial
+from sbi_lens.errors import InputError
 from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.runtime.columns import Columns
 from sbi_lens.runtime.random import Random
@@ -19,11 +20,12 @@ if TYPE_CHECKING:  # sbi takes seconds to import
     from sbi_lens.neural.estimator import Estimator
 
 Prepare = Callable[[Random, Columns], Columns]
+Build = Callable[[Columns], "Estimator"]  # from some examples
 LastStage = Callable[[Any, torch.device], "Estimator"]
 
 
 class Network(NamedTuple):
-    build: Callable[[Columns], "Estimator"]  # from some examples
+    build: Build
     prepare: Prepare  # makes examples of mocks
 
 
@@ -56,6 +58,10 @@ class Analysis[SomeConfig](ABC):
     @abstractmethod
     def trial(self, options: TrialOptions) -> Trial:
         """With all that could be refused checked before any work."""
+
+    def started(self, build: Build, start: str | Path) -> tuple[Build, dict[str, Any]]:
+        """With a trained network's weights to learn on from; and that network's provenance."""
+        raise InputError("--start is for the networks of fit images. Leave it out.")
 
     def last_stage(self, simulator: Any) -> LastStage | None:
         """Any training that follows that on the mocks. Refuses at once what cannot have it."""

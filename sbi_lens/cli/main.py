@@ -132,6 +132,9 @@ def train(
     store: Annotated[
         str | None, Option(help="Store to learn from; by default, fresh mocks.")
     ] = None,
+    start: Annotated[
+        str | None, Option(help='A network for images to learn on from, or "built-in".')
+    ] = None,
     seed: Seed = None,
     workers: Workers = None,
     device: Device = "cpu",
@@ -140,7 +143,14 @@ def train(
     """Train a network. Run it again to resume."""
     print(
         sbi_lens.train(
-            config, store, out=out, seed=seed, workers=workers, device=device, overwrite=overwrite
+            config,
+            store,
+            out=out,
+            start=start,
+            seed=seed,
+            workers=workers,
+            device=device,
+            overwrite=overwrite,
         )
     )
 

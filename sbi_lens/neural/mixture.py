@@ -33,6 +33,11 @@ class Mixture(NamedTuple):
         eye = torch.eye(self.means.shape[-1], device=self.means.device)
         return torch.linalg.solve_triangular(self.factors, eye, upper=True)
 
+    def marginal(self, index: int) -> "Mixture":
+        """Of one value alone."""
+        sigmas = self.roots[:, :, index].norm(dim=-1)
+        return Mixture(self.log_shares, self.means[..., index, None], 1 / sigmas[..., None, None])
+
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each row's mean and covariance."""
         shares, means, roots = (x.double() for x in (self.log_shares.exp(), self.means, self.roots))

@@ -4,6 +4,7 @@ torch's own takes no convolutions, and works in a precision that most CPUs only 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,22 +23,34 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        alike = defaultdict[torch.Size, list[Tensor]](list)  # small matrices are quicker together
         for weights in group["params"]:
-            momentum = self.state[weights].setdefault("momentum", torch.zeros_like(weights))
-            ahead = weights.grad.lerp(momentum.lerp_(weights.grad, 1 - _MOMENTUM), _MOMENTUM)
-            change = _orthogonal(ahead.flatten(1))
-            rate = group["lr"] * _LIKE_ADAM * math.sqrt(max(change.shape))
-            weights.sub_(change.reshape(weights.shape), alpha=rate)
+            alike[weights.shape].append(weights)
+        for matrices in alike.values():
+            changes = _orthogonal(torch.stack([self._ahead(w).flatten(1) for w in matrices]))
+            rate = group["lr"] * _LIKE_ADAM * math.sqrt(max(changes.shape[1:]))
+            for weights, change in zip(matrices, changes, strict=True):
+                weights.sub_(change.reshape(weights.shape), alpha=rate)
+
+    def _ahead(self, weights: Any) -> Tensor:
+        """Nesterov's momentum."""
+        if not (state := self.state[weights]):
+            state["momentum"] = torch.zeros_like(weights)
+        return weights.grad.lerp(state["momentum"].lerp_(weights.grad, 1 - _MOMENTUM), _MOMENTUM)
 
 
-def _orthogonal(matrix: Tensor) -> Tensor:
-    """X <- (a + b G + c G^2) X, with G = X X^T. For a wide X, the product is formed first."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonal(matrix.T).T
-    (a, b, c), matrix = _NEWTON_SCHULZ, matrix / (matrix.norm() + 1e-12)
-    gram, eye = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device)
-    product = eye
+def _orthogonal(matrices: Tensor) -> Tensor:
+    """X <- (a + b G + c G^2) X, with G = X X^T, for X of the shape (matrix, row, column).
+
+    The product of those factors is formed first, since they are smaller than a wide X.
+    """
+    rows, columns = matrices.shape[1:]
+    if rows > columns:
+        return _orthogonal(matrices.mT).mT
+    (a, b, c), eye = _NEWTON_SCHULZ, torch.eye(rows, device=matrices.device)
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    gram, product = matrices @ matrices.mT, eye
     for _ in range(_STEPS):
-        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(eye, alpha=a)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).add_(eye, alpha=a)
         product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+    return product @ matrices

@@ -1,6 +1,6 @@
 """Settings for networks, apart from them so that reading a config does not import sbi."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from sbi_lens.runtime.settings import Settings
 
 Density = Literal["flow", "mixture"]
 Target = Literal["posterior", "likelihood"]
-_LEAST_STEPS, _GPU_FACTOR = 5000, 16
+_GPU_GROWTH = 16
 
 
 class Architecture(Settings):
@@ -22,9 +22,14 @@ class Schedule(Settings):
     batch_size: int = Field(1024, ge=16)
     learning_rate: float = Field(0.02, gt=0)
 
-    def for_gpu(self, examples: int) -> Self:
-        """Unless a size is stated, with batches as large as leave enough steps to learn in."""
+    # Unless a size is stated, batches grow by up to this factor on a CPU, and 16 on a GPU.
+    cpu_growth: ClassVar[int] = 1
+    least_steps: ClassVar[int] = 5000
+
+    def suited(self, examples: int, gpu: bool) -> Self:
+        """With batches as large as leave enough steps to learn in."""
+        most = self.batch_size * (_GPU_GROWTH if gpu else self.cpu_growth)
         if "batch_size" in self.model_fields_set:
             return self
-        size = min(max(examples // _LEAST_STEPS, self.batch_size), _GPU_FACTOR * self.batch_size)
+        size = min(max(examples // self.least_steps, self.batch_size), most)
         return self.model_copy(update={"batch_size": size})

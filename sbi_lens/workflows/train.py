@@ -45,6 +45,7 @@ def train(
     store: str | Place | None = None,
     *,
     out: str | Path,
+    start: str | Path | None = None,
     seed: int | None = None,
     workers: int | None = None,
     device: str = "cpu",
@@ -53,11 +54,12 @@ def train(
     """Train the likelihood of a catalogue's lens, or the posterior of any other mock.
 
     Without a store, every epoch simulates new lenses. Called again, it resumes from a checkpoint.
+    `start` is a network for images whose weights it learns on from, or "built-in".
     """
     settings, path, target = load_config(config, seed), Path(out), resolve_device(device)
     checkpoint = path.parent / f"{path.name}.checkpoint"
     with claim_file(path, {path: "estimator", checkpoint: "checkpoint"}, overwrite):
-        estimator = _trained(settings, store, checkpoint, workers, target, overwrite)
+        estimator = _trained(settings, store, start, checkpoint, workers, target, overwrite)
         estimator.save(path)
         checkpoint.unlink(missing_ok=True)
     return TrainingResult(path, estimator)
@@ -66,6 +68,7 @@ def train(
 def _trained(
     settings: AnyConfig,
     store: str | Place | None,
+    start: str | Path | None,
     checkpoint: Path,
     threads: int | None,
     target: torch.device,
@@ -82,10 +85,13 @@ def _trained(
         _check(source)
     architecture = Architecture(**training.model_dump(include=set(Architecture.model_fields)))
     build, prepare = analysis.network(simulator, architecture, source)
+    started: dict[str, Any] = {}
+    if start is not None:
+        build, started["start"] = analysis.started(build, start)
     last_stage = analysis.last_stage(simulator)
     n_fresh = training.n_lenses * training.epochs
-    if target.type != "cpu":
-        training = training.for_gpu(source.n_rows * training.epochs if source else n_fresh)
+    n_examples = source.n_rows * training.epochs if source else n_fresh
+    training = training.suited(n_examples, target.type != "cpu")
     if source and not analysis.built_in:
         examples = only_stored_examples(source, prepare, training, settings.seed)
     elif source:
@@ -100,7 +106,7 @@ def _trained(
         "n_lenses": source.n_rows if source else n_fresh,
         "store_seed": source.attributes["seed"] if source else None,
         "seed": settings.seed,
-    }
+    } | started
     if afresh:
         checkpoint.unlink(missing_ok=True)
     # On batches this small, a second thread gains little, and stalls badly on a busy machine.

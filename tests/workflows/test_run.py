@@ -106,3 +106,14 @@ def test_a_network_for_images_trains_from_a_store_and_is_used(tmp_path):
     assert estimator["held_out_loss"] < 21 * 1.419 - 2  # that of the prior, less what it learnt
     assert result.fits["refined"].summary["settings"]["estimator_examples"] == 4 * 2048
     assert result.fits["refined"].summary["n_lenses_ok"] >= 1
+
+
+def test_a_training_from_the_built_in_network_keeps_what_that_has_learnt(tmp_path):
+    little = {"n_lenses": 1024, "epochs": 1, "learning_rate": 1e-4}
+    config = sbi_lens.load_config("image-estimator", training=little)
+    record = sbi_lens.train(config, out=tmp_path / "net", start="built-in").estimator.provenance
+    assert record["held_out_loss"] < record["start"]["held_out_loss"] + 3 < 0
+    with pytest.raises(InputError, match="the same kind of lens"):
+        sbi_lens.train("galaxy-estimator", out=tmp_path / "other", start=tmp_path / "net")
+    with pytest.raises(InputError, match="networks of fit images"):
+        sbi_lens.train("quickstart", out=tmp_path / "other", start="built-in")

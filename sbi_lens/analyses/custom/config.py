@@ -1,6 +1,6 @@
 """A config for anyone's simulator."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,6 +25,10 @@ class CustomTraining(Architecture, Schedule):
     density: Density = "flow"
     target: Target = off_by_default("posterior")
     given: tuple[str, ...] = off_by_default(())  # outputs that a likelihood takes as known
+
+    # A step of so small a network costs little more for a large batch.
+    cpu_growth: ClassVar[int] = 4
+    least_steps: ClassVar[int] = 2500
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from sbi_lens.errors import InputError
 from sbi_lens.imaging.mocks.instrument import Instrument
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
 from sbi_lens.imaging.model.scene import as_columns, point
@@ -35,6 +36,7 @@ _BEYOND = 1.25  # a factor past the range of training that does no harm
 _ENOUGH = 3300  # mocks, to set scales by
 _WILD = 5.0  # sigma; a miss counts as no larger
 _LIGHT_WEIGHT = 0.1  # in the loss: light is measured well and matters little
+_SLOPE, _SLOPE_WEIGHT = latents.MASS.index("gamma"), 4.0  # it is measured worst, and sets H0
 
 
 class Sight(NamedTuple):
@@ -172,12 +174,27 @@ class PolarEstimator(ImageEstimator):
     def loss(self, columns: Columns) -> Tensor:
         view, planes, conditions = self._shown(columns, *_aim(columns))
         latent = self._standard(columns, view)
-        if self.training:  # a few held-out mocks would not give these closely enough
-            traits = latents.traits(columns).double()
-            self.sums += torch.stack([traits**power for power in range(3)]).sum(1)
         mass, light = self._mixtures(self.embedding(planes, conditions))
         own, rest = latent.tensor_split([len(latents.MASS)], 1)
-        return -mass.log_prob(own) - _LIGHT_WEIGHT * light.log_prob(rest)
+        loss = -mass.log_prob(own) - _LIGHT_WEIGHT * light.log_prob(rest)
+        if not self.training:
+            return loss
+        traits = latents.traits(columns).double()  # held-out mocks are too few to give these
+        self.sums += torch.stack([traits**power for power in range(3)]).sum(1)
+        # The true posterior is still the best answer, since it has the true marginal too.
+        return loss - _SLOPE_WEIGHT * mass.marginal(_SLOPE).log_prob(own[:, _SLOPE, None])
+
+    def started(self, other: ImageEstimator) -> Self:
+        """With the other's weights, to learn on from."""
+        alike = isinstance(other, PolarEstimator) and other.names == self.names
+        if not alike or other.architecture != self.architecture:
+            raise InputError(
+                "--start needs a network for the same kind of lens, with or without a quasar, and "
+                "with the width, depth and components of this config's [training]."
+            )
+        self.load_state_dict(other.state_dict())
+        self.sums.zero_()
+        return self
 
     def matrices(self) -> list[nn.Parameter]:
         inner = [*self.embedding.named_parameters(), *self.hidden.named_parameters()]
