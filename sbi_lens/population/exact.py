@@ -18,6 +18,7 @@ _COARSEST, _LEVEL_RATIO = 0.13, 1.6
 _COARSE_SCALE = 1.5 * _COARSEST
 _SHARE_RANGE = (-12.0, 8.0)
 _LEAST_SHARE = 3e-5
+_STRAIGHT_LEVELS = 2  # of a `RingGrid`, beyond which it halves the range of slopes
 
 
 class CoarseLikelihood:
@@ -53,14 +54,14 @@ class ExactLikelihood:
     Each row of a call is evaluated on the coarsest grid that resolves its scatters, made finer by
     `refinement` levels. Grids are built when first needed, each around the nodes that mattered on
     the one before, and none resolves less than `least_scale`. Far outside the focus, the value is
-    too low. Einstein radii alone take the quicker `RingGrid`, unless there is a refinement.
+    too low. Einstein radii alone take the quicker `RingGrid`.
     """
 
     def __init__(
         self, coarse: CoarseLikelihood, focus: Columns, least_scale: float, refinement: int = 0
     ) -> None:
         self._nodes, self.refinement = coarse.nodes, refinement
-        self._rings = only_rings(coarse.nodes) and not refinement
+        self._rings = only_rings(coarse.nodes)
         self._focus, self._needed = focus, feature_scales(focus).amin(1)
         self._least_scale = max(least_scale, float(self._needed.min()))
         self._focus_levels = self._levels(focus)
@@ -103,7 +104,11 @@ class ExactLikelihood:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
         if self._rings:
-            return RingGrid(self._nodes, self._windows, scale)
+            probes = widen(self._probes(level), 0.7 * scale)
+            wide = RingGrid(self._nodes, self._windows, scale, 1)
+            self._windows = wide.windows(probes, self._least_share)
+            pieces = 1 + (level - self.refinement > _STRAIGHT_LEVELS) + self.refinement
+            return RingGrid(self._nodes, self._windows, scale, pieces)
         # Neither direction gets finer than anything in the focus needs.
         needed = self._needed.clamp(max=_COARSE_SCALE) / _LEVEL_RATIO**self.refinement
         mass_scale, slope_scale = needed.clamp(min=scale).tolist()

@@ -6,11 +6,14 @@ At a node in the halo's share f of the mass within the ring (Eq. 36),
 
 Over the slopes that the population allows at that node, g is nearly a straight line. The Gaussians
 in gamma and in log M_DM,5 then multiply to one Gaussian, whose integral between the slope's limits
-is an error function. So a lens needs one row of nodes, where `Grid` needs dozens.
+is an error function. So a lens needs one row of nodes, where `Grid` needs dozens. Where
+the scatter in log M_DM,5 is too small to hide g's bend, the slopes' range is cut into pieces, each
+with its own line.
 """
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,9 +22,9 @@ from torch.nn.functional import logsigmoid
 
 from sbi_lens.population.model import Slopes, mass_trend
 from sbi_lens.population.nodes import LN10, Nodes
-from sbi_lens.runtime.columns import Columns, batch_rows, split
+from sbi_lens.runtime.columns import Columns, batch_rows, concatenate, split, take
 
-_STEP = 1.3  # in sigma, at which the midpoint rule integrates a Gaussian to 0.002%
+_STEP = 1.7  # in sigma, at which the midpoint rule integrates a Gaussian to 0.2% at worst
 _GROUP_LENSES, _DEGREE = 256, 3
 _FARTHEST = 7.8  # beyond which erfc is too small for single precision
 
@@ -44,12 +47,13 @@ def ring_scale(hyper: Columns) -> Tensor:
 class RingGrid:
     """Evenly spaced nodes within each lens's window, which resolve features down to `scale` dex."""
 
-    def __init__(self, nodes: Nodes, windows: Columns, scale: float) -> None:
+    def __init__(self, nodes: Nodes, windows: Columns, scale: float, pieces: int) -> None:
         self._model, lenses = nodes.model, nodes.lenses
         low, span = windows["share_low"], windows["share_high"] - windows["share_low"]
         counts = span / (_STEP * LN10 * lenses["log_mstar_err"].clamp(max=scale))
         fixed = {k: lenses[k] for k in ("log_reff", "log_mstar", "log_mstar_err", "ring")}
         fixed |= _slope_polynomials(nodes) | {"lens": torch.arange(len(low), device=low.device)}
+        self._middles = torch.arange(1 - pieces, pieces, 2).to(low)[:, None, None] / pieces
         self._groups = []
         for lens in counts.argsort().split(_GROUP_LENSES):
             n = max(math.ceil(counts[lens].max()), 1)
@@ -59,6 +63,7 @@ class RingGrid:
                 {name: values[..., lens] for name, values in fixed.items()}
                 | {
                     "step": span[lens] / n,
+                    "share": share,
                     "log_share": logsigmoid(share) / LN10,
                     "log_stars": logsigmoid(-share) / LN10 + nodes.max_mstar[lens].log10(),
                     "halo_weight": share.sigmoid(),
@@ -68,26 +73,49 @@ class RingGrid:
 
     def log_likelihoods(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor]]:
         """Parts of the catalogue: which lenses, and their log-likelihoods (hyper, lens)."""
-        for group in self._groups:
-            like = group["log_share"]
-            rows = {name: values.to(like)[:, None, None] for name, values in hyper.items()}
-            seen = self._model.given_light(rows, group)
-            size = max(4 * batch_rows(like.device) // like.numel(), 1)
-            sums = torch.cat([self._log_sums(group, part) for part in split(seen, size)])
+        for group, seen, integrands in self._parts(hyper):
+            sums = torch.cat([values.sum((1, 2)).log() + peak for values, peak in integrands])
             constant = torch.log(group["step"] / (2 * math.pi * LN10**2 * group["ring"]))
-            rest = (seen["log_light"] - seen["sigma_mstar"].log())[:, 0] + constant
+            rest = (seen["log_light"] - seen["sigma_mstar"].log())[:, 0, 0] + constant
             yield group["lens"], sums.double() + rest
 
-    def _log_sums(self, nodes: Columns, seen: Columns) -> Tensor:
-        """All is (hyper, node, lens), and slopes count from the middle of their range."""
+    def windows(self, hyper: Columns, least_share: float) -> Columns:
+        """Around the nodes that have this share of their lens's likelihood in any row."""
+        found = []
+        for group, _, integrands in self._parts(hyper):
+            values = torch.cat([values.sum(1) for values, _ in integrands])
+            idle = (values / values.sum(1, keepdim=True)).amax(0) < least_share
+            low = group["share"].masked_fill(idle, torch.inf).amin(0) - group["step"] / 2
+            high = group["share"].masked_fill(idle, -torch.inf).amax(0) + group["step"] / 2
+            found.append({"lens": group["lens"], "share_low": low, "share_high": high})
+        joined = concatenate(found)
+        return take(joined, joined["lens"].argsort())
+
+    def _parts(
+        self, hyper: Columns
+    ) -> Iterator[tuple[Columns, Columns, Iterator[tuple[Tensor, Tensor]]]]:
+        """Each group, the population given its light, and its integrand by a few rows."""
+        for group in self._groups:
+            like = group["log_share"]
+            rows = {name: values.to(like)[:, None, None, None] for name, values in hyper.items()}
+            seen = self._model.given_light(rows, group)
+            size = max(4 * batch_rows(like.device) // (like.numel() * len(self._middles)), 1)
+            yield group, seen, map(partial(self._integrand, group), split(seen, size))
+
+    def _integrand(self, nodes: Columns, seen: Columns) -> tuple[Tensor, Tensor]:
+        """As (hyper, piece, node, lens), over its peak; and ln of that peak.
+
+        Slopes count from the middle of their range, and `centre` from that of its piece.
+        """
         low, high = self._model.slope_range
         half, sigma = (high - low) / 2, seen["sigma_gamma"]
+        middles, reach = half * self._middles, half / len(self._middles)
         excess = nodes["log_stars"] - seen["mu_mstar"]
         mean = torch.addcmul(seen["mu_gamma"] - (low + high) / 2, seen["trend_gamma"], excess)
-        mean = Slopes(mean, sigma, (-half, half)).mean
-        inside, centre, variance = _truncated(mean, sigma, half)
+        mean = Slopes(mean, sigma, (-half, half)).mean - middles
+        inside, centre, variance = _truncated(mean, sigma, reach)
 
-        value, gradient = _expected(nodes["log_mdm"], centre, variance)
+        value, gradient = _expected(nodes["log_mdm"], centre + middles, variance)
         wanted = torch.addcmul(seen["mu_dm"] - nodes["log_share"], seen["trend_dm"], excess)
         miss = torch.addcmul(wanted - value, gradient, centre - mean)
         spread = gradient * sigma
@@ -96,14 +124,14 @@ class RingGrid:
         kept, centre, variance = _truncated(
             torch.addcmul(mean, spread * pull, precision * sigma),
             precision * (sigma * seen["sigma_dm"]),
-            half,
+            reach,
         )
-        mass_slope = _expected(nodes["mass_slope"], centre, variance)[0]
+        mass_slope = _expected(nodes["mass_slope"], centre + middles, variance)[0]
         radial = torch.addcmul(nodes["star_weight"], nodes["halo_weight"], mass_slope, value=-1)
         chi2 = torch.addcmul((excess / seen["sigma_mstar"]).square(), pull, pull)
-        terms = (kept / inside * precision * radial).log().sub(chi2, alpha=0.5)
-        peak = terms.detach().amax(1, keepdim=True)
-        return (terms - peak).clamp(min=-60).exp().sum(1).log() + peak[:, 0]
+        terms = (kept / inside.sum(1, keepdim=True) * precision * radial).log().sub(chi2, alpha=0.5)
+        peak = terms.detach().amax((1, 2), keepdim=True)
+        return (terms - peak).clamp(min=-60).exp(), peak[:, 0, 0]
 
 
 def _slope_polynomials(nodes: Nodes) -> Columns:

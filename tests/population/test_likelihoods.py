@@ -105,13 +105,19 @@ def test_einstein_radii_alone_are_exact(quick, survey):
 
 
 @pytest.mark.parametrize("slopes", [(0.8, 1.8), (0.3, 1.95), (0.99, 1.01)])
-def test_the_slope_in_closed_form_is_the_grids_anywhere_in_the_prior(paper, survey, slopes):
+def test_the_slope_in_closed_form_is_the_grids_anywhere_in_the_prior(
+    paper, survey, slopes, monkeypatch
+):
     model, prior = Model(slope_range=slopes), Config().prior.for_model("extended")
     mocks = {k: v for k, v in survey(30).items() if not k.startswith(("theta", "radial"))}
     lenses = physical(mocks | {"theta_e": mocks["true_theta_e"]}, model)
     hyper = paper.prior.for_model("extended").sample(Random(0, "test"), 24)
-    closed, grid = (per_lens(lenses, model, "einstein-radius", hyper, n) for n in (0, 1))
+    closed, finer = (per_lens(lenses, model, "einstein-radius", hyper, n) for n in (0, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("sbi_lens.population.exact.only_rings", lambda nodes: False)
+        grid = per_lens(lenses, model, "einstein-radius", hyper, 1)
     assert 0 < np.percentile(np.abs(closed - grid)[grid > -10], 90) < 0.005
+    assert np.percentile(np.abs(finer - grid)[grid > -10], 90) < 0.002
 
     latent = Random(0, "far").normal(40, len(prior.free)).double()
     coarse = CoarseLikelihood(Nodes(lenses, model, "einstein-radius"))
