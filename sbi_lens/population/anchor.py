@@ -2,6 +2,19 @@
 
 Lensing can fix a mass thirty times more closely than the population does. A network that had to
 find so narrow a posterior unaided would miss it by more than its width.
+
+Given its light, a lens has three unknowns u with unit normal priors: the pulls of its stellar mass,
+halo mass and slope from the population (`_Lens`). They predict two measurements h(u),
+
+    h_1 = ln[(alpha_1 + alpha_2) / (theta_1 + theta_2)] = 0,    h_2 = the ratio of magnifications,
+
+where alpha is the deflection at each image's distance theta from the centre. With the slopes
+H = dh / du at the last guess u_k, and the noise N, the next guess and its covariance are
+
+    u_k+1 = K (y - h(u_k) + H u_k),    P = I - K H,    K = H^T (H H^T + N)^-1.
+
+That is Gauss-Newton, as the iterated Kalman filter (Bell & Cathey 1993). Any quantity q then has
+the centre q(u) and the variance q' P q'^T. Arrays are (unknown, lens), and P is (3, 3, lens).
 """
 
 import math
@@ -37,7 +50,7 @@ def anchor(
     )
     eye = torch.eye(3, device=noise.device)
     nudges, pulls = _NUDGE * torch.cat([0 * eye[:1], eye]).T[..., None], 0 * eye[0, :, None] * noise
-    for _ in range(_STEPS):  # Gauss-Newton, as one Kalman update for each measurement
+    for _ in range(_STEPS):
         found = lens(pulls[:, None] + nudges)
         value, slopes = found[:, 0], (found[:, 1:] - found[:, :1]) / _NUDGE
         mean, covariance = torch.zeros_like(pulls), eye[..., None]
