@@ -6,6 +6,9 @@ With y = (log M*, log R_e, log R_Ein), a row has slipped by s if, given the othe
     p(y - s) / p(y) > N / (slips of that kind expected among N rows).
 
 A regression of y gives the ratio roughly, and names suspects. The model then gives it exactly.
+
+A source of unknown redshift can give as small a ring as it likes. So such a lens's mass and size
+are judged by the regression of those two alone, and its ring can only be too large.
 """
 
 import math
@@ -31,11 +34,15 @@ _WITNESSES, _DRAWS = 200, 96
 
 
 def decimal_slips(lenses: Columns, model: Model, prior: Prior, random: Random) -> dict[int, str]:
-    """The rows that have slipped, each with how."""
+    """The rows that have slipped, each with how. A column `guessed` marks the unknown sources."""
     n = n_rows(lenses)
     if n < _FEWEST:
         return {}
-    odds = _rough_log_ratios(lenses) + np.log(_EXPECTED / n)
+    guessed = lenses.get("guessed", torch.zeros(n, dtype=torch.bool)).cpu().numpy()[:, None]
+    by_light = guessed & (_SLIPS[:, 2] == 0)
+    # No model confirms these, so they count half: real tails are heavier than the regression's.
+    rough = np.where(by_light, _rough_log_ratios(lenses, 2) / 2, _rough_log_ratios(lenses, 3))
+    odds = np.where(guessed & (_SLIPS[:, 2] < 0), -np.inf, rough) + np.log(_EXPECTED / n)
     rows = np.flatnonzero(odds.max(1) > _SUSPECT)
     if not len(rows) or n - len(rows) < _FEWEST // 2:
         return {}
@@ -46,16 +53,18 @@ def decimal_slips(lenses: Columns, model: Model, prior: Prior, random: Random) -
     given, corrected = _log_predictive(both, witnesses, model, prior, random).reshape(2, -1)
     # A row that no lens could give has a status of its own.
     ratios, slipped = corrected - np.where(np.isfinite(given), given, np.inf), np.zeros(len(rows))
+    ratios = np.where(by_light[rows, kinds], rough[rows, kinds], ratios)
     for _ in range(4):  # where there are several of a kind, another is likelier
         found = np.bincount(kinds, slipped, len(_SLIPS))[kinds] - slipped
         slipped = 1.0 * (ratios + np.log((_EXPECTED[kinds] + found) / n) > 0)
     return {int(rows[i]): _described(_SLIPS[kinds[i]]) for i in np.flatnonzero(slipped)}
 
 
-def _rough_log_ratios(lenses: Columns) -> np.ndarray:
-    """As (rows, slips). y is nearly Gaussian, about a mean that is linear in log Sigma_crit."""
+def _rough_log_ratios(lenses: Columns, size: int) -> np.ndarray:
+    """As (rows, slips), from the first `size` of y. It is nearly Gaussian, about a mean that is
+    linear in log Sigma_crit."""
     given = lenses["log_mstar"], lenses["log_reff"], lenses["ring"].log10()
-    y = torch.stack(given, 1).cpu().double().numpy()
+    y, slips = torch.stack(given[:size], 1).cpu().double().numpy(), _SLIPS[:, :size]
     density = lenses["sigma_crit"].log10().cpu().double().numpy()
     x = np.column_stack([np.ones(len(y)), density - np.median(density)])
     # Slips could hide each other, so the regression keeps to the rows nearest to it.
@@ -63,10 +72,10 @@ def _rough_log_ratios(lenses: Columns) -> np.ndarray:
     for _ in range(4):
         slopes = np.linalg.solve(x[core].T @ x[core] + np.diag([0, 1e-2]), x[core].T @ y[core])
         residuals = y - x @ slopes
-        precision = np.linalg.inv(np.cov(residuals[core].T) + _LEAST_SCATTER**2 * np.eye(3))
+        precision = np.linalg.inv(np.cov(residuals[core].T) + _LEAST_SCATTER**2 * np.eye(size))
         chi2 = (residuals @ precision * residuals).sum(1)
         core = chi2 <= np.quantile(chi2, _CORE)
-    return residuals @ precision @ _SLIPS.T - (_SLIPS @ precision * _SLIPS).sum(1) / 2
+    return residuals @ precision @ slips.T - (slips @ precision * slips).sum(1) / 2
 
 
 def _log_predictive(

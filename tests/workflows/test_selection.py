@@ -195,3 +195,17 @@ def test_the_neural_fit_agrees_with_the_exact_one(
     for name in ("mu_m5", "mu_slope", "mu_z_source"):
         assert abs(pull(fitted, name, neural.parameters[name]["median"])) < 0.7
         assert 0.7 < neural.posterior.sigma(name) / fitted.posterior.sigma(name) < 1.4
+
+
+def test_slips_are_found_in_lenses_with_no_source_redshift(config, table, tmp_path):
+    spoilt = table.assign(z_source=table["z_source"].where(table.index >= 100))
+    spoilt.loc[0, "r_eff"] *= 10
+    spoilt.loc[1, "theta_e"] *= 10
+    spoilt.loc[2, "r_eff"] /= 10
+    options = {"config": config, "ignore_selection": True, "method": "neural"}
+    statuses = sbi_lens.fit_population(spoilt, out=tmp_path, **options).lenses["status"]
+    assert statuses[statuses != "ok"].to_dict() == {
+        0: "outlier: its size seems 10 times too large",
+        1: "outlier: its Einstein radius seems 10 times too large",
+        2: "outlier: its size seems 10 times too small",
+    }

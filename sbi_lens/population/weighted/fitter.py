@@ -56,8 +56,7 @@ class WeightedFitter(PopulationFitter):
 
     def _unfit(self, sample: LensSample, random: Random) -> None:
         used, lenses = sample.used, sample.kept
-        # A source of unknown redshift can give a ring of almost any size.
-        rows = rows_where(lenses["radius"].isfinite() & lenses["z_source"].isfinite())
+        rows = rows_where(lenses["radius"].isfinite())
         # Tenfold slips show in any model, so the paper's looks for them.
         model = Model(h0=self.model.h0, omega_m=self.model.omega_m)
         rings = _as_rings(take(lenses, rows), model)
@@ -145,10 +144,12 @@ class WeightedFitter(PopulationFitter):
 def _as_rings(lenses: Columns, model: Model) -> Columns:
     """As `lenses.physical`, with a usual redshift for a source that has none."""
     z_lens = lenses["z_lens"]
-    z_source = lenses["z_source"].where(lenses["z_source"] > z_lens, 2 * z_lens + 0.7)
+    known = lenses["z_source"] > z_lens
+    z_source = lenses["z_source"].where(known, 2 * z_lens + 0.7)
     kpc, sigma_crit = model.cosmology.lensing_scales(z_lens, z_source)
     absent = dict.fromkeys(("half_separation", "asymmetry", "ratio", "ratio_err"), kpc * torch.nan)
     return absent | {
+        "guessed": ~known,
         "sigma_crit": sigma_crit,
         "log_reff": torch.log10(kpc * lenses["r_eff"]),
         "log_mstar": lenses["log_mstar"],
