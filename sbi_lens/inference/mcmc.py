@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from sbi_lens.inference.laplace import Gaussian, LogLikelihood, curvature, log_posterior
-from sbi_lens.inference.posterior import Posterior
+from sbi_lens.inference.posterior import Posterior, chain_statistics
 from sbi_lens.inference.priors import Prior
 from sbi_lens.inference.proposal import Proposal
 from sbi_lens.inference.sampling_settings import Sampling
@@ -81,8 +81,9 @@ def sample(
             chains = [
                 sampler.get_chain(discard=int(s * sampler.iteration)) for s in _WARM_UP_SHARES
             ]
-            posterior = max((_named(chain, prior) for chain in chains), key=_least_ess)
-            ess, r_hat = _least_ess(posterior), max(s["r_hat"] for s in posterior.summary.values())
+            posterior = _named(max(chains, key=_rough_ess), prior)
+            ess = min(values["ess"] for values in posterior.summary.values())
+            r_hat = max(values["r_hat"] for values in posterior.summary.values())
             error = max(map(posterior.percentile_error, posterior.draws))
             worth = min(ess, (_PERCENTILE_ERROR / error) ** 2) if error else ess
             show(worth)
@@ -126,5 +127,6 @@ def _named(chain: np.ndarray, prior: Prior) -> Posterior:
     return Posterior({name: columns[name].numpy() for name in prior.free})
 
 
-def _least_ess(posterior: Posterior) -> float:
-    return min(values["ess"] for values in posterior.summary.values())
+def _rough_ess(chain: np.ndarray) -> float:
+    """The least of any parameter. In the unit-normal space it needs no ranks, which are slow."""
+    return chain_statistics().ess(chain.T, method="mean").min()

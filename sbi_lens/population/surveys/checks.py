@@ -14,7 +14,7 @@ from sbi_lens.runtime.columns import Columns, concatenate, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
 SURVEYS = 201
-_MOST_LENSES = 500
+_MOST_LENSES, _AT_ONCE = 500, 2000
 
 
 def predictive_checks(
@@ -32,14 +32,15 @@ def predictive_checks(
         proposal = PairProposal.towards(
             population, Typical.of(lenses), take(draws, slice(0, None, 64)), random
         )
-    for hyper in split(draws, 1):
-        like = take(lenses, random.permutation(n)[:_MOST_LENSES])
+    size = min(n, _MOST_LENSES)
+    for hyper in split(draws, _AT_ONCE // size):
+        like = take(lenses, torch.cat([random.permutation(n)[:size] for _ in range(n_rows(hyper))]))
         mocks = replicas(population, hyper, like, proposal, random, same_light=True)
         if "mu_ok" in hyper:
-            placed = {name: values.to(like["r_eff"]) for name, values in hyper.items()}
+            placed = {k: v.to(like["r_eff"]).repeat_interleave(size) for k, v in hyper.items()}
             chance = fitting_logit(placed, mocks["radius"], mocks["r_eff"]).sigmoid()
             mocks["radius"] = mocks["radius"].where(random.uniform(len(chance)) < chance, torch.nan)
-        surveys.append(_statistics(population, mocks))
+        surveys += [_statistics(population, survey) for survey in split(mocks, size)]
     predicted, observed, found = concatenate(surveys), _statistics(population, lenses), {}
     scale = math.sqrt(min(_MOST_LENSES / n + 1 / len(surveys), 1))
     for name in (name for name in STATISTICS if observed[name].isfinite()):

@@ -20,7 +20,7 @@ from sbi_lens.population.mocks import MIN_Z_LENS, draw_light, draw_sources, exp1
 from sbi_lens.population.observables import power_law_slope
 from sbi_lens.population.selection.draws import PairProposal, dispersions
 from sbi_lens.population.selection.finding import finding_logit, isothermal_radius
-from sbi_lens.runtime.columns import Columns, in_batches, n_rows, take
+from sbi_lens.runtime.columns import Columns, concatenate, in_batches, n_rows, split, take
 from sbi_lens.runtime.random import Random
 
 _NOISE_STEPS = torch.linspace(-6, 6, 97)  # sigma
@@ -157,18 +157,21 @@ def replicas(
     random: Random,
     same_light: bool = False,
 ) -> Columns:
-    """A mock of each lens in `like`, with its errors and its gaps, for one row of hyper.
+    """A mock of each lens in `like`, with its errors and its gaps.
 
-    With a selection, whose `proposal` this takes, it has nothing else of that lens.
+    The rows of `hyper` take equal parts of `like` in turn. With a selection, whose `proposal` this
+    takes, a mock has nothing else of its lens.
     """
-    n = n_rows(like)
-    each = {name: value.to(like["z_lens"]).expand(n) for name, value in hyper.items()}
+    n = n_rows(like) // n_rows(hyper)
+    each = {name: value.to(like["z_lens"]).repeat_interleave(n) for name, value in hyper.items()}
     if proposal:
-        galaxies = found_galaxies(proposal, hyper, n, 3, random)
+        galaxies = concatenate(
+            found_galaxies(proposal, row, n, 3, random) for row in split(hyper, 1)
+        )
     elif same_light:
         galaxies = galaxies_like(population, each, like, random)
     else:
         galaxies = drawn_galaxies(population, each, like["z_lens"], like["z_source"], random)
-    mocks = observed(population, hyper, galaxies, like, random)[0]
+    mocks = observed(population, each, galaxies, like, random)[0]
     kept = ("z_lens", "log_mstar") if same_light and not proposal else ()
     return mocks | {name: like[name] for name in kept}

@@ -120,5 +120,7 @@ def _structure(
 
 
 def _reaches_limits(mean: Tensor, sigma: Tensor, limits: tuple[float, float]) -> bool:
-    low, high = mean.detach().aminmax(dim=-1, keepdim=True)
+    if 2 * _CLEAR * sigma.max() >= limits[1] - limits[0]:
+        return True
+    low, high = mean.amin(-1, keepdim=True), mean.amax(-1, keepdim=True)
     return not (torch.minimum(low - limits[0], limits[1] - high) > _CLEAR * sigma).all()
