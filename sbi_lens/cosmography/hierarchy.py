@@ -26,16 +26,21 @@ from sbi_lens.physics.distances import Cosmology
 from sbi_lens.physics.jeans import Anisotropy
 from sbi_lens.runtime.columns import Columns
 
-SHARED_BY = 150  # lenses, at which a network's shared error equals their statistical one
+# The lenses at which a network's shared error equals their statistical one, from its biases on
+# mocks: of slopes; of distances; and of distances where the lenses are just as a config says.
+SHARED_BY = {"slopes": 150, "distances": 30, "known lenses": 2500}
 _MANY_GAUSSIANS = 2000
 _REWEIGHTED = ("theta_e", "ellipticity", "shear")
 _PULLS, _SHARES = (torch.from_numpy(x).float() for x in np.polynomial.hermite_e.hermegauss(5))
 
 
-def hierarchy_of(constraints: list[LensConstraints], anisotropy: Anisotropy) -> Hierarchy:
+def hierarchy_of(
+    constraints: list[LensConstraints], anisotropy: Anisotropy, known: bool = False
+) -> Hierarchy:
     """A term counts if its parameters are among those given: no `mu_lambda` means power laws.
 
-    Its nodes are the lenses' kernels, with zeros where a lens lacks a quantity.
+    Its nodes are the lenses' kernels, with zeros where a lens lacks a quantity. `known` is
+    `JointPrior.knows_the_lenses`.
     """
     bulk, columns = defaultdict(list), Columns()
     for row, lens in enumerate(constraints):
@@ -66,17 +71,20 @@ def hierarchy_of(constraints: list[LensConstraints], anisotropy: Anisotropy) -> 
             table[corner][rows] = padded
     columns["log_weight"][torch.arange(int(counts.max())) >= counts[:, None]] = NO_WEIGHT
     apertures = columns["whitening"].shape[2] if "whitening" in columns else 1
-    return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(constraints))
+    return Hierarchy(columns, _log_terms, cost=apertures, weights=_trust(constraints, known))
 
 
-def _trust(constraints: list[LensConstraints]) -> Tensor:
+def _trust(constraints: list[LensConstraints], known: bool) -> Tensor:
     """A network errs alike for all of its n lenses, by 1 / sqrt(N) of one lens's own error.
 
     Weighting their likelihoods by 1 / (1 + n / N) adds just that to the error of all they measure.
     """
     kinds = [x.gaussian and (x.values.get("quasar"), bool(x.distance)) for x in constraints]
-    counts = Counter(kinds)
-    weights = [1 / (1 + counts[kind] / SHARED_BY) if kind else 1.0 for kind in kinds]
+    counts, timed = Counter(kinds), "known lenses" if known else "distances"
+    weights = [
+        1 / (1 + counts[kind] / SHARED_BY[timed if kind[1] else "slopes"]) if kind else 1.0
+        for kind in kinds
+    ]
     return torch.tensor(weights, dtype=torch.float64)
 
 

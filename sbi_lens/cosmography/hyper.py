@@ -99,6 +99,11 @@ class JointPrior(Settings):
         return cast(Distribution, self.h0)
 
     @property
+    def knows_the_lenses(self) -> bool:
+        """Whether it states the slopes' distribution, and that there is no substructure."""
+        return False
+
+    @property
     def of_dispersions(self) -> tuple[str, ...]:
         """The parameters that only dispersions constrain."""
         return (*SHEET, *ORBITS[self.anisotropy])

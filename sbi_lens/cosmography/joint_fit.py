@@ -54,7 +54,7 @@ def fit_jointly(
     # A network's lens needs draws for all but its slope and its distance.
     reweighted = bool(set(settings.population) - {"slope"})
     lenses = [x.with_draws() if reweighted or x.has_dispersion else x for x in lenses]
-    hierarchy = hierarchy_of(lenses, settings.anisotropy)
+    hierarchy = hierarchy_of(lenses, settings.anisotropy, settings.knows_the_lenses)
 
     def sampled(
         variables: dict[str, Variable], checked: list[LensConstraints] = lenses

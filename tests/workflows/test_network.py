@@ -77,10 +77,11 @@ def test_the_error_that_lenses_share_does_not_average_down(quasars, park):
         )
         for n in (1, 10)
     )
-    n = len(lenses)
+    n, worth = len(lenses), SHARED_BY["distances"]
     assert many / few == pytest.approx(
-        ((1 / (10 * n) + 1 / SHARED_BY) / (1 / n + 1 / SHARED_BY)) ** 0.5, rel=0.1
+        ((1 / (10 * n) + 1 / worth) / (1 / n + 1 / worth)) ** 0.5, rel=0.1
     )
+    assert quasars[1].posterior.sigma("h0") < few / 2  # whose config knows its lenses
 
 
 def test_a_lens_has_draws_a_model_and_a_picture(quasars):

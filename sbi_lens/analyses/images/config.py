@@ -26,6 +26,10 @@ _FIT_FOR_MOCKS = {"light", "quasar", "flux_scatter"}
 class ImageModel(Tolerances, JointPrior):
     """The [model] section."""
 
+    @property
+    def knows_the_lenses(self) -> bool:
+        return "slope" not in self.population and self.astrometry < Tolerances().astrometry
+
 
 class ImageSurvey(Universe):
     n_lenses: int = Field(200, ge=1, le=MAX_MOCKS)
