@@ -108,6 +108,7 @@ def test_a_doubled_catalogue_shrinks_errors_by_root_two(table, quick, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_outlier_and_a_short_chain_are_reported(table, quick, tmp_path):
     lenses = table(100)
     lenses.loc[7, "log_mstar"] -= 2

@@ -18,6 +18,7 @@ def test_200_lenses_give_h0_near_the_information_limit(park, tmp_path):
     assert abs(result.parameters["h0"]["median"] - 70) < 3 * sigma
 
 
+@pytest.mark.slow
 def test_25_lenses_give_h0_near_the_information_limit(park, tmp_path):
     store = sbi_lens.simulate(park, 25, out=tmp_path / "mocks", seed=200)
     result = sbi_lens.fit_images(store.path, out=tmp_path / "fit", config=park, workers=0)
@@ -37,6 +38,7 @@ def test_ding2021(reference, tmp_path):
     assert metrics["goodness"] <= 1.6
 
 
+@pytest.mark.slow
 def test_the_challenges_quad_and_double(reference, tmp_path):
     catalogue = reference / "tdlmc-rung0/catalogue.csv"
     lenses = sbi_lens.fit_images(catalogue, out=tmp_path, omega_m=0.27).lenses

@@ -69,6 +69,7 @@ def test_training_needs_many_populations_and_a_free_name(quick, tmp_path):
 
 
 @pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
     sizes, loss = [], PolarEstimator.loss
     monkeypatch.setattr(
@@ -83,6 +84,7 @@ def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
     assert sizes[0] == 2048
 
 
+@pytest.mark.slow
 def test_an_experiment_on_images_compares_methods_and_depths(tmp_path):
     (tmp_path / "small.toml").write_text('extends = "park2021"\n[survey]\nn_lenses = 3')
     result = sbi_lens.run(tmp_path / "small.toml", out=tmp_path / "run")
@@ -95,6 +97,7 @@ def test_an_experiment_on_images_compares_methods_and_depths(tmp_path):
     assert "neural, 5400 s" in page
 
 
+@pytest.mark.slow
 def test_a_network_for_images_trains_from_a_store_and_is_used(tmp_path):
     (tmp_path / "small.toml").write_text(
         'extends = "park2021"\nfits = [{ method = "refined" }]\n[survey]\nn_lenses = 2\n'
@@ -108,6 +111,7 @@ def test_a_network_for_images_trains_from_a_store_and_is_used(tmp_path):
     assert result.fits["refined"].summary["n_lenses_ok"] >= 1
 
 
+@pytest.mark.slow
 def test_a_training_from_the_built_in_network_keeps_what_that_has_learnt(tmp_path):
     little = {"n_lenses": 1024, "epochs": 1, "learning_rate": 1e-4}
     config = sbi_lens.load_config("image-estimator", training=little)

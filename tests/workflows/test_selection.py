@@ -66,6 +66,7 @@ def test_missing_redshifts_are_inferred(fitted, table):
     assert any("no source redshift" in warning for warning in fitted.warnings)
 
 
+@pytest.mark.slow
 def test_arviz_compares_models_by_each_lens(table, tmp_path):
     from arviz_stats import compare
 
@@ -197,6 +198,7 @@ def test_the_neural_fit_agrees_with_the_exact_one(
         assert 0.7 < neural.posterior.sigma(name) / fitted.posterior.sigma(name) < 1.4
 
 
+@pytest.mark.slow
 def test_slips_are_found_in_lenses_with_no_source_redshift(config, table, tmp_path):
     spoilt = table.assign(z_source=table["z_source"].where(table.index >= 100))
     spoilt.loc[0, "r_eff"] *= 10
