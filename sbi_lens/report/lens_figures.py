@@ -73,7 +73,8 @@ def quality_figure(lenses: pd.DataFrame) -> Figure:
         "chi2": r"$\chi^2$ per pixel",
         "arc_snr": "signal to noise of the arcs",
     }
-    panels = {name: label for name, label in panels.items() if name in lenses}
+    shown = {"theta_e", "gamma", *lenses.dropna(axis=1, how="all")}  # a network gives no chi2
+    panels = {name: label for name, label in panels.items() if name in lenses and name in shown}
     figure = Figure(figsize=(10.5, 2.6), layout="constrained")
     for axis, (name, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         axis.hist(lenses[name].dropna(), 20, color=COLOURS[0])
