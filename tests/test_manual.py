@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLACS = {"z_lens": "zd", "z_source": "zs", "true_theta_e": "theta_Ein", "r_eff": "Reff_arcsec"}
 SLACS |= {"log_mstar": "lMstar_Chab", "log_mstar_err": "lMstar_err"}
-SMALL_CALIBRATION = ["--surveys", "3", "--lenses", "2"]
+SMALL_CALIBRATION = ["--surveys", "5", "--lenses", "2"]
 
 
 def small(values):
