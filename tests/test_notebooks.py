@@ -5,7 +5,8 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-SLOW = ("neural-against-exact", "sonnenfeld2021")
+SLOW = ("forecast", "neural-against-exact", "real-images", "selection", "sonnenfeld2021")
+OUTSIDE_DATA = {"real-images": "slacs-images", "selection": "slacs/SLACS_table.cat"}
 
 
 def outputs_of(notebook):
@@ -17,9 +18,11 @@ def case(path):
 
 
 @pytest.mark.parametrize("path", list(map(case, NOTEBOOKS)))
-def test_a_notebook_has_its_outputs_and_runs_at_a_small_size(path, tmp_path, monkeypatch):
+def test_a_notebook_has_its_outputs_and_runs_at_a_small_size(path, tmp_path, monkeypatch, request):
     notebook = nbformat.read(path, as_version=4)
     assert outputs_of(notebook)
+    if data := OUTSIDE_DATA.get(path.stem):
+        (tmp_path / Path(data).name).symlink_to(request.getfixturevalue("reference") / data)
     monkeypatch.setenv("SBI_LENS_SMALL", "1")
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = outputs_of(notebook)
