@@ -103,8 +103,8 @@ class ExactLikelihood:
     def _next_grid(self) -> Grid | RingGrid:
         level, lenses, model = len(self._grids), self._nodes.lenses, self._nodes.model
         scale = _COARSEST / _LEVEL_RATIO**level
+        probes = widen(self._probes(level), 0.7 * scale)
         if self._rings:
-            probes = widen(self._probes(level), 0.7 * scale)
             wide = RingGrid(self._nodes, self._windows, scale, 1)
             self._windows = wide.windows(probes, self._least_share)
             pieces = 1 + (level - self.refinement > _STRAIGHT_LEVELS) + self.refinement
@@ -112,7 +112,7 @@ class ExactLikelihood:
         # Neither direction gets finer than anything in the focus needs.
         needed = self._needed.clamp(max=_COARSE_SCALE) / _LEVEL_RATIO**self.refinement
         mass_scale, slope_scale = needed.clamp(min=scale).tolist()
-        probes, kept, mattered = widen(self._probes(level), 0.7 * scale), [], []
+        kept, mattered = [], []
         for panels in lay_panels(self._nodes, lenses, self._windows, mass_scale, slope_scale):
             shares = Grid(panels, lenses, model).node_shares(probes, "amax")
             matter = shares > self._least_share
