@@ -11,12 +11,17 @@ from hypothesis import strategies as st
 
 import sbi_lens
 from sbi_lens import InputError
+from sbi_lens.analyses.estimators import estimator_path
 from sbi_lens.cosmography.hierarchy import SHARED_BY
 from sbi_lens.cosmography.hyper import JointPrior
 from sbi_lens.cosmography.joint_fit import fit_jointly
 from sbi_lens.imaging.model.scene import solve
+from sbi_lens.imaging.network.marks import mock_marks
+from sbi_lens.imaging.network.posterior import NetworkFitter
+from sbi_lens.imaging.network.stamps import mock_stamps
 from sbi_lens.imaging.network.view import View
 from sbi_lens.runtime.random import Random
+from sbi_lens.runtime.simulator import simulate_rows
 
 
 def fit(source, out, **options):
@@ -165,7 +170,21 @@ def test_real_lenses(name, reference, tmp_path):
     assert (both["theta_e_err"] / both["theta_e"])[ok].median() <= 0.1
 
 
-def test_the_network_alone_is_flagged_where_bright_images_pull_it_off_the_lens(park, tmp_path):
-    store = sbi_lens.simulate(park, 125, out=tmp_path / "mocks", seed=0)
-    cusp = fit(store.path, tmp_path / "fit", config=park).lenses.iloc[124]
-    assert cusp["status"] != "ok" or cusp["theta_e"] == pytest.approx(1.101, abs=0.02)
+def test_bright_images_do_not_pull_the_network_off_the_lens(park, tmp_path):
+    store = sbi_lens.simulate(park, 170, out=tmp_path / "mocks", seed=7)
+    lenses = fit(store.path, tmp_path / "fit", config=park).lenses
+    assert (lenses["status"] == "ok").all()
+    for name, true in store.columns(["true_center_x", "true_center_y"]).items():
+        assert np.abs(lenses[name.removeprefix("true_")] - true.numpy()).max() < 0.02
+
+
+def test_a_lens_with_no_positions_is_found_or_flagged(park):
+    simulator = park.simulator("survey")
+    mocks = simulate_rows(simulator, 7, 0, 400)
+    marks = mock_marks(simulator, mocks)
+    marks = marks | {"position": marks["position"] * np.nan, "delays": 0 * marks["delays"]}
+    network = sbi_lens.load_estimator(estimator_path(None, "images"))
+    fits = NetworkFitter(network, park.prior, park.model)(mock_stamps(simulator, mocks), marks)
+    ok = torch.tensor([status == "ok" for status in fits.statuses])
+    assert ok.sum() > 390
+    assert (fits.draws["center_x"].mean(1) - mocks["true_center_x"])[ok].abs().max() < 0.05

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.fit.coordinates import within_limits
-from sbi_lens.imaging.network.stamps import cutout_stamp
+from sbi_lens.imaging.network.stamps import USUAL_RING, cutout_stamp
 from sbi_lens.runtime.columns import Columns
 
 if TYPE_CHECKING:  # sbi takes seconds to import
@@ -59,4 +59,4 @@ def guide_for(
     """`centre` and `size` are rough guesses at the lens's centre and Einstein radius."""
     stamp = cutout_stamp(cutout, centre)
     one = torch.ones_like(stamp["depth"])
-    return Guide(network, network.see(stamp, one * centre, one * size if size else None))
+    return Guide(network, network.see(stamp, one * centre, one * (size or USUAL_RING))[0])

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,7 +15,7 @@ from sbi_lens.imaging.model.scene import as_columns, point
 from sbi_lens.imaging.model.scene_prior import ScenePrior
 from sbi_lens.imaging.network import latents
 from sbi_lens.imaging.network.polar import PolarEmbedding, in_rings, planes_of
-from sbi_lens.imaging.network.stamps import mock_stamps, rough_centres
+from sbi_lens.imaging.network.stamps import mock_stamps
 from sbi_lens.imaging.network.view import View
 from sbi_lens.inference.priors import bounds
 from sbi_lens.neural.estimator import Estimator
@@ -25,11 +26,12 @@ from sbi_lens.neural.training_settings import Architecture
 from sbi_lens.runtime.columns import Columns, split, take, to_device
 from sbi_lens.runtime.random import Random
 
-_RING, _USUAL_RING = 14.0, 1.1  # where a quasar's Einstein radius is put, in pixels; in arcsec
+_RING = 14.0  # where a quasar's Einstein radius is put, in pixels
 # In training, views miss by a scatter that is drawn between these limits, so that a network can
 # mend a rough view and still learns nothing from a close one.
 _CENTRING = {False: (0.04, 4.0), True: (0.15, 5.0)}  # pixels of the view, without and with a quasar
 _ZOOMING = (0.05, 0.4)  # in ln
+_MOST_LOOKS, _SETTLED, _SAME_ZOOM = 8, 0.5, 0.1  # the last two in pixels, and in ln
 _NOISE_ERROR = 0.2  # of a noise map, in ln
 _BLUR = 1e-4  # of every latent value, so that one which the prior fixes has a density too
 _BEYOND = 1.25  # a factor past the range of training that does no harm
@@ -45,6 +47,14 @@ class Sight(NamedTuple):
     view: View
     parts: tuple[Mixture, ...]  # independent, over successive latent values
     novelty: Tensor  # above 1 for a lens unlike the mocks
+
+    def replaced(self, rows: Tensor, other: "Sight") -> "Sight":
+        def put(old: Iterable[Tensor], new: Iterable[Tensor]) -> list[Tensor]:
+            return [a.index_put((rows,), b) for a, b in zip(old, new, strict=True)]
+
+        parts = (Mixture(*put(*pair)) for pair in zip(self.parts, other.parts, strict=True))
+        novelty = self.novelty.index_put((rows,), other.novelty)
+        return Sight(View(*put(self.view, other.view)), tuple(parts), novelty)
 
 
 class ImageEstimator(Estimator):
@@ -76,25 +86,30 @@ class ImageEstimator(Estimator):
         """Which lenses have about the size and the PSF of some that it was trained on."""
         return torch.ones_like(ring, dtype=torch.bool)
 
-    def see(
-        self, stamps: Columns, origin: Tensor | None = None, ring: Tensor | None = None
-    ) -> Sight:
-        origin = rough_centres(stamps) if origin is None else origin
-        ring = torch.full_like(origin.real, _USUAL_RING) if ring is None else ring
-        return self.look(stamps, *self.aim(stamps, origin, ring))
+    def see(self, stamps: Columns, origin: Tensor, ring: Tensor) -> tuple[Sight, Tensor]:
+        """Each look aims the next, until a lens is found where it was looked for. Returns each
+        lens's last look, and whether that came about."""
+        return self._settle(stamps, *self._found(self.look(stamps, origin, ring)), _MOST_LOOKS - 1)
 
-    def aim(self, stamps: Columns, origin: Tensor, ring: Tensor) -> tuple[Tensor, Tensor]:
-        """Better guesses, from a look. A quasar, which is zoomed as well, takes two."""
-        for _ in range(1 + self.scenes.quasar):
-            sight = self.look(stamps, origin, ring)
-            shares, means, _ = sight.parts[0]
-            likeliest = means.take_along_dim(shares.argmax(1)[:, None, None], 1)
-            found = sight.view.from_network(self.scenes_of(likeliest))
-            origin, ring = (
-                point(found, "center")[:, 0].to(torch.complex64),
-                found["theta_e"][:, 0].float(),
-            )
-        return origin, ring
+    def _settle(
+        self, stamps: Columns, origin: Tensor, ring: Tensor, looks: int
+    ) -> tuple[Sight, Tensor]:
+        centre, size = self._found(sight := self.look(stamps, origin, ring))
+        settled = (centre - origin).abs() < _SETTLED * stamps["pixel_scale"].maximum(ring / _RING)
+        if self.scenes.quasar:
+            settled &= (size / ring).log().abs() < _SAME_ZOOM
+        rows = (~settled).nonzero()[:, 0]
+        if looks == 1 or not len(rows):
+            return sight, settled
+        again, at_last = self._settle(take(stamps, rows), centre[rows], size[rows], looks - 1)
+        return sight.replaced(rows, again), settled.index_put((rows,), at_last)
+
+    def _found(self, sight: Sight) -> tuple[Tensor, Tensor]:
+        """The centre and Einstein radius of the likeliest component."""
+        shares, means, _ = sight.parts[0]
+        likeliest = means.take_along_dim(shares.argmax(1)[:, None, None], 1)
+        scene = sight.view.from_network(self.scenes_of(likeliest))
+        return point(scene, "center")[:, 0].to(torch.complex64), scene["theta_e"][:, 0].float()
 
     @property
     def design(self) -> dict[str, Any]:
@@ -206,7 +221,7 @@ class PolarEstimator(ImageEstimator):
         self.widening.fill_(1.0)
         features, pulls = [], []
         for part in split(take(held_out, slice(_ENOUGH)), 256):
-            aim = self.aim(part, *_aim(part))
+            aim = self._found(self.see(part, *_aim(part))[0])
             view, planes, conditions = self._shown(part, *aim)
             features.append(self.embedding(planes, conditions))
             mean, covariance = self._mixtures(features[-1])[0].moments()

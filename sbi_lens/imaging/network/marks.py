@@ -17,7 +17,8 @@ from sbi_lens.imaging.data.cutout import LABELS, Cutout
 from sbi_lens.imaging.fit.delays import nearest_images
 from sbi_lens.imaging.fit.peaks import find_peaks
 from sbi_lens.imaging.mocks.simulator import ImageSimulator
-from sbi_lens.runtime.columns import Columns
+from sbi_lens.imaging.network.stamps import USUAL_RING, rough_centres
+from sbi_lens.runtime.columns import Columns, take
 
 _PEAK_ERROR, _ROUGH = 0.15, 0.08  # sigmas of the PSF's core; arcsec
 
@@ -56,6 +57,17 @@ def cutout_marks(cutout: Cutout, quasar: bool) -> Columns:
         "position": position[None].to(torch.complex64),
         "position_err": errors[None].float(),
     } | {name: values.float() for name, values in timing.items()}
+
+
+def first_guesses(stamps: Columns, marks: Columns) -> tuple[Tensor, Tensor]:
+    """At each lens's centre and Einstein radius. They come from a quasar's positions, if it has
+    some. All lenses are of one kind."""
+    position = marks["position"]
+    middle = torch.complex(position.real.nanmean(1), position.imag.nanmean(1))
+    ring, placed = (position - middle[:, None]).abs().nanmean(1), position.isfinite().sum(1) > 1
+    if not placed.all():
+        middle[~placed] = rough_centres(take(stamps, ~placed), bool(marks["quasar"][0]))
+    return middle, ring.where(placed, USUAL_RING)
 
 
 def _timing(

@@ -9,10 +9,11 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from sbi_lens.imaging.fit.settings import Tolerances
-from sbi_lens.imaging.model.scene import solve
+from sbi_lens.imaging.model.scene import point, solve
 from sbi_lens.imaging.model.scene_prior import LIMITS, Modulus, ScenePrior
 from sbi_lens.imaging.network import latents
 from sbi_lens.imaging.network.conditioning import Narrowing, image_misses
+from sbi_lens.imaging.network.marks import first_guesses
 from sbi_lens.inference.ensemble import assimilated, balanced_normals
 from sbi_lens.inference.priors import Distribution, LogUniform, Rayleigh, TruncatedNormal, bounds
 from sbi_lens.inference.results import OK
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # sbi takes seconds to import
 DRAWS = 256
 _SUBSTRUCTURE = 0.01  # arcsec; the usual miss of rays where satellites and multipoles are left out
 _MOST_UNSURE, _RARE = 0.15, 1e-5  # of the Einstein radius; a good lens's chance of failing a test
+_MOST_ADRIFT = 0.07  # of the Einstein radius; the error of a quasar's lens's centre
 _RADIUS_ERROR = 0.03  # relative; what real lenses scatter by beyond their mocks
 _LEAST_PIXELS, _SAMPLES = 100, 2**11
 _REFINE = "Fit it with --refine"
@@ -49,7 +51,7 @@ class NetworkFitter:
 
     @torch.inference_mode()
     def __call__(self, stamps: Columns, marks: Columns) -> NetworkFits:
-        sight = self.network.see(stamps)
+        sight, settled = self.network.see(stamps, *first_guesses(stamps, marks))
         narrowing = Narrowing(self.prior, *self.network.training_moments(stamps["pixel_scale"]))
         draws, strain = self._conditioned(sight, narrowing, marks)
         middle = {name: values.median(1).values for name, values in draws.items()}
@@ -57,6 +59,7 @@ class NetworkFitter:
         values = {"novelty": sight.novelty, "n_images": solve(middle)[1].maximum(given)}
         ring, (low, high) = middle["theta_e"], bounds(self.prior.theta_e)
         sigma, timed = draws["theta_e"].std(1), marks["delays"].ne(0).any(1)
+        adrift = marks["quasar"] & (point(draws, "center").std(1) > _MOST_ADRIFT * ring)
         freedom = 2 * given + marks["timing"].ne(0).any(2).sum(1) + len(narrowing.used) + 1
         faults = {
             f"no data: fewer than {_LEAST_PIXELS} pixels are usable. Check the mask": (
@@ -68,6 +71,7 @@ class NetworkFitter:
             f"unsure: the network sees no clear Einstein radius. {_REFINE}": ~(
                 sigma < _MOST_UNSURE * ring
             ),
+            f"unsure: the network finds no centre for it. {_REFINE}": ~settled | adrift,
             "outside the prior: theta_e. Widen it under [prior]": (
                 (ring + 2 * sigma < low) | (ring - 2 * sigma > high)
             ),

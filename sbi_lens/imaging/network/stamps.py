@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from scipy.ndimage import label
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, grid_sample, pad
+from torch.nn.functional import avg_pool2d, grid_sample, max_pool2d, pad
 
 from sbi_lens.imaging.data.cutout import Cutout
 from sbi_lens.imaging.data.psf import blur
@@ -24,10 +24,12 @@ from sbi_lens.imaging.model.scene import as_columns, point
 from sbi_lens.runtime.columns import Columns
 
 SIDE = 112  # pixels that are kept
+USUAL_RING = 1.1  # arcsec; the first guess at an Einstein radius
 _FINEST = 0.07  # arcsec; smaller pixels are summed in squares
 _BLANK, _IGNORED = 0.2, 30.0  # the quantile of the noise; its excess that stands for a mask
 _PIXEL_AREA = 1.05  # what summing over a pixel adds to a PSF's effective area
-_SYSTEM_SIZE, _OFF_CENTRE = 0.6, 3.0  # arcsec
+_BLURS, _OFF_CENTRE = {False: 0.6, True: 1.0}, 3.0  # arcsec; without and with a quasar
+_POINT = 9  # pixels across
 _BRIGHT, _STEEP, _STARLIKE = 15.0, 0.6, 0.35  # in the noise; shares of a peak that are left
 _SEEINGS = np.linspace(0, 16, 65)  # FWHM in pixels
 
@@ -58,9 +60,15 @@ def mock_stamps(simulator: ImageSimulator, mocks: Columns) -> Columns:
     return stamps | {"psf_width": _width(areas[cell].lerp(areas[cell + 1], place - cell), samples)}
 
 
-def rough_centres(stamps: Columns) -> Tensor:
-    """Where compressed, blurred light peaks near each stamp's middle."""
+def rough_centres(stamps: Columns, quasar: bool) -> Tensor:
+    """Where compressed, blurred light peaks near each stamp's middle. A quasar's images would
+    outshine its lens, so they are eroded first."""
     pixels, scale = stamps["pixels"], stamps["pixel_scale"][:, None, None]
+    if quasar:
+        least = -pixels.nan_to_num(math.inf)
+        for window in ((1, _POINT), (_POINT, 1)):
+            least = max_pool2d(least, window, 1, [n // 2 for n in window])
+        pixels = pixels.minimum(-least)
     planes = torch.stack([compressed(pixels.nan_to_num(0.0) / 3), 1.0 - pixels.isnan().float()])
     light, weight = avg_pool2d(planes, 2)
     y, x = (
@@ -68,7 +76,7 @@ def rough_centres(stamps: Columns) -> Tensor:
         for n in pixels.shape[1:]
     )
     along_y, along_x = (
-        torch.exp(-0.5 * ((at - at.mT) / _SYSTEM_SIZE).square().clamp(max=40)) for at in (y, x)
+        torch.exp(-0.5 * ((at - at.mT) / _BLURS[quasar]).square().clamp(max=40)) for at in (y, x)
     )
     light, weight = along_y @ light @ along_x, along_y @ weight @ along_x
     places = (x + 1j * y.mT).flatten(1)
