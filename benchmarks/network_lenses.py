@@ -12,12 +12,13 @@ import sbi_lens
 from sbi_lens.runtime.progress import quiet
 
 SETS = ("slacs-images", "dinos", "planted-arcs", "bare-galaxies", "real-quasars", "planted-quasars")
+TIMED, SURVEY = ("slacs-images", "dinos", "planted-quasars"), 3000
 
 
 def scored(data, fit):
     lenses, line = fit.lenses, f"{len(fit.lenses)} lenses"
     ok = lenses["status"] == "ok"
-    line += f", {(~ok).mean():.0%} flagged, {1 / lenses['seconds'].median():.0f} a core-second"
+    line += f", {(~ok).mean():.0%} flagged"
     if not (answers := [f for f in (data / "published.csv", data / "truth.csv") if f.exists()]):
         return line
     true = pd.read_csv(answers[0]).set_index("name")["theta_e"].reindex(lenses["name"]).to_numpy()
@@ -31,6 +32,16 @@ def scored(data, fit):
     )
 
 
+def rate(data, out, **options):
+    """Lenses a core-second in a survey's worth of them, where pictures cost next to nothing."""
+    table = pd.read_csv(data / "catalogue.csv")
+    for column in table.columns.intersection(["image", "noise", "psf", "psf_noise", "mask"]):
+        table[column] = table[column].map(lambda path: str(data / path), na_action="ignore")
+    many = table.sample(SURVEY, replace=True, random_state=0).assign(name=range(SURVEY))
+    fit = sbi_lens.fit_images(many, out=out, method="neural", workers=0, **options)
+    return 1 / fit.lenses["seconds"].mean()
+
+
 def main(reference, folder, estimator=None):
     for name in SETS:
         data, options = Path(reference) / name, {"estimator": estimator, "overwrite": True}
@@ -39,6 +50,9 @@ def main(reference, folder, estimator=None):
                 data / "catalogue.csv", out=Path(folder) / name, method="neural", **options
             )
         print(f"{name}: {scored(data, fit)}", *fit.answers, sep="\n  ", flush=True)
+        if name in TIMED:
+            with quiet():
+                print(f"  {rate(data, Path(folder) / 'many', **options):.0f} a core-second")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def open_band(row: Row, device: torch.device) -> Cutout:
     zero_point = _stated(row, frame, "zero_point", frame.zero_point(scale))
     noise_maps.check_units(frame, np.where(good, sigma, np.nan), noise_map, scale, zero_point)
     # Single precision must hold the inverse square of the noise, in any physical unit.
-    usual = np.median(sigma[good]) if good.any() else 1.0
+    usual = np.median(sigma[good][::16]) if good.any() else 1.0
     gain = 1.0 if 1e-4 < usual < 1e4 else 10 ** -round(math.log10(usual))
 
     def numbers(pattern: str) -> torch.Tensor:

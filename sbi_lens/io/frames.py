@@ -131,6 +131,7 @@ def _unit_of(text: str) -> Any:
     return unit if text and not isinstance(unit, units.UnrecognizedUnit) else None
 
 
+@lru_cache(maxsize=64)
 def _in_jansky(unit: Any, pixel_scale: float) -> float | None:
     """A pixel value of 1, if the unit is one of flux or of surface brightness."""
     for area in (1, (pixel_scale * units.arcsec) ** 2) if unit else ():

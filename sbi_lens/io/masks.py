@@ -16,9 +16,9 @@ _REMEDY = "Say which it marks in column mask_marks, as good or bad"
 def kept_by(mask: Frame, pixel_scale: float, marks: str) -> np.ndarray:
     """`marks` is "good" or "bad" where the catalogue says what a value other than 0 means."""
     values, known = np.nan_to_num(mask.pixels), np.isfinite(mask.pixels)
-    y, x = (np.arange(n) - (n - 1) / 2 for n in values.shape)
-    centre = np.hypot(x, y[:, None]) * pixel_scale < _CENTRE
-    planes = {key[3:]: bit for key, bit in mask.header.items() if key.startswith("MP_")}
+    y, x = ((np.arange(n) - (n - 1) / 2) ** 2 for n in values.shape)
+    centre = x < (_CENTRE / pixel_scale) ** 2 - y[:, None]
+    planes = {key[3:]: mask.header[key] for key in mask.header if key.startswith("MP_")}
     if marks:
         return known & ((values != 0) == (marks == "good"))
     if planes:
@@ -32,7 +32,7 @@ def kept_by(mask: Frame, pixel_scale: float, marks: str) -> np.ndarray:
 
 
 def _holds_bits(values: np.ndarray) -> bool:
-    levels = np.unique(values[values != 0])
+    levels = np.unique(values[values != 0]) if values.max() > 1 or values.min() < 0 else np.ones(1)
     whole = len(levels) > 0 and (levels == levels.round()).all()
     one_bit = len(levels) == 1 and levels[0] > 1 and np.log2(levels[0]).is_integer()
     return bool(whole and (len(levels) > 1 or one_bit))
@@ -53,9 +53,13 @@ def _around_the_lens(marked: np.ndarray, centre: np.ndarray, mask: Frame) -> np.
             f"or bad pixels. {_REMEDY}."
         )
     kept = marked == (share > 0.5)
-    if kept.mean() < 0.5 and label(binary_dilation(kept, iterations=3))[1] > 1:
+    if kept.mean() < 0.5 and _in_patches(kept):
         raise InputError(
             f"{mask.path} sets apart the centre and some patches far from it, so it is unclear "
             f"whether those are the good or the bad pixels. {_REMEDY}."
         )
     return kept
+
+
+def _in_patches(kept: np.ndarray) -> bool:
+    return label(kept)[1] > 1 and label(binary_dilation(kept, iterations=3))[1] > 1

@@ -15,6 +15,7 @@ _NAMED = dict.fromkeys(SIGMAS, "sigma") | dict.fromkeys(VARIANCES, "variance")
 _NAMED |= dict.fromkeys(WEIGHTS, "weight")
 _SHALLOWEST = 21.5  # AB magnitude of the noise in a square arcsec; SDSS reaches about 25
 _MOST_SCATTER = 8.0  # of the pixels, over their stated noise
+_ROWS_CHECKED = 24  # enough to see a wrong unit
 _MASKING = 1e3  # times the usual noise: some tools mask a pixel by making its noise huge
 
 
@@ -38,7 +39,7 @@ def sigma_of(noise: Frame, image: Frame, kind: str) -> np.ndarray:
     sigma = np.where(usable, noise.pixels, np.nan) ** (1 / _POWERS[kind])
     if noise.unit and image.unit and noise.unit.is_equivalent(image.unit ** _POWERS[kind]):
         sigma *= noise.unit.to(image.unit ** _POWERS[kind]) ** (1 / _POWERS[kind])
-    sigma[sigma > _MASKING * np.nanquantile(sigma, 0.05)] = np.nan
+    sigma[sigma > _MASKING * np.quantile(sigma[usable], 0.05)] = np.nan
     return _completed(sigma, image) if kind == "weight" else sigma
 
 
@@ -60,16 +61,19 @@ def _completed(sigma: np.ndarray, image: Frame) -> np.ndarray:
 def _scatter(pixels: np.ndarray, sigma: np.ndarray) -> float:
     """Second differences take out the light, and have six times the variance of a pixel."""
     pulls = abs(np.diff(pixels, 2) / (math.sqrt(6) * sigma[:, 1:-1]))
-    return 1.48 * float(np.nanmedian(pulls)) if np.isfinite(pulls).any() else math.nan
+    pulls = pulls[np.isfinite(pulls)]
+    return 1.48 * float(np.median(pulls)) if len(pulls) else math.nan
 
 
 def check_units(
     image: Frame, sigma: np.ndarray, noise: Frame, scale: float, zero_point: float
 ) -> None:
     """`sigma` is NaN where a pixel is not used."""
-    if math.isnan(scatter := _scatter(image.pixels, sigma)):
+    used = np.isfinite(sigma).any(1).nonzero()[0]
+    rows = used[:: max(len(used) // _ROWS_CHECKED, 1)]
+    if math.isnan(scatter := _scatter(image.pixels[rows], sigma[rows])):
         return
-    depth = zero_point - 2.5 * math.log10(np.nanquantile(sigma, 0.2) / scale)
+    depth = zero_point - 2.5 * math.log10(np.nanquantile(sigma[rows], 0.2) / scale)
     own_zero_point, seconds = image.zero_point(scale), image.seconds_summed or 1.0
     per_second = own_zero_point and own_zero_point - 2.5 * math.log10(seconds)
     if depth < _SHALLOWEST or (per_second and seconds > 2 and abs(zero_point - per_second) < 0.3):

@@ -73,7 +73,7 @@ class Cutout:
     @cached_property
     def blank_noise(self) -> float:
         """That of a pixel with little light."""
-        return float(np.quantile(self.noise[self.good].cpu().numpy(), 0.2))
+        return float(np.quantile(self.noise.cpu().numpy()[self.good.cpu().numpy()], 0.2))
 
     @cached_property
     def filled(self) -> np.ndarray:

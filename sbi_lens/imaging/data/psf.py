@@ -175,14 +175,19 @@ def _core_sigma(pixels: np.ndarray) -> float:
 
 def _core_centroid(pixels: np.ndarray) -> np.ndarray:
     """Row and column, under a Gaussian window, so that neither wings nor neighbours pull it."""
-    y, x = map(np.arange, pixels.shape)
-    centre, width = np.array(divmod(pixels.argmax(), len(x)), float), max(_core_sigma(pixels), 1.5)
+    y, x = (np.arange(n) ** np.arange(3.0)[:, None] for n in pixels.shape)
+    centre = np.array(divmod(pixels.argmax(), pixels.shape[1]), float)
+    width = max(_core_sigma(pixels), 1.5)
     for _ in range(40):
         along_y, along_x = (
-            np.exp(-0.5 * ((at - c) / width) ** 2) for at, c in zip((y, x), centre, strict=True)
+            at * np.exp(-0.5 * ((at[1] - c) / width) ** 2)
+            for at, c in zip((y, x), centre, strict=True)
         )
-        sums = np.array([along_y, along_y * y]) @ pixels @ np.array([along_x, along_x * x]).T
-        centre, before = np.array([sums[1, 0], sums[0, 1]]) / sums[0, 0], centre
-        if abs(centre - before).max() < 1e-8:
+        sums = along_y @ pixels @ along_x.T
+        _, mean, square = np.array([sums[:, 0], sums[0]]).T / sums[0, 0]
+        # Newton's step: the mean follows the window by variance / width^2 of its move.
+        step = (mean - centre) / (1 - ((square - mean**2) / width**2).clip(0, 0.7))
+        centre = centre + step
+        if abs(step).max() < 1e-8:
             break
     return centre.round(6)

@@ -77,6 +77,8 @@ class LensFitter:
 
 def leading_band(bands: Sequence[Cutout]) -> Cutout:
     """That of a quasar's positions, or else the sharpest."""
+    if len(bands) == 1:
+        return bands[0]
     return min(bands, key=lambda b: (not _placed(b), b.psf.core_sigma * b.pixel_scale))
 
 

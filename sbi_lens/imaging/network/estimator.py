@@ -31,7 +31,8 @@ _RING = 14.0  # where a quasar's Einstein radius is put, in pixels
 # mend a rough view and still learns nothing from a close one.
 _CENTRING = {False: (0.04, 4.0), True: (0.15, 5.0)}  # pixels of the view, without and with a quasar
 _ZOOMING = (0.05, 0.4)  # in ln
-_MOST_LOOKS, _SETTLED, _SAME_ZOOM = 8, 0.5, 0.1  # the last two in pixels, and in ln
+_MOST_LOOKS, _SAME_ZOOM = 8, 0.1  # the latter in ln
+_SETTLED = {False: 1.0, True: 0.5}  # pixels, of the view or of the stamp if those are larger
 _NOISE_ERROR = 0.2  # of a noise map, in ln
 _BLUR = 1e-4  # of every latent value, so that one which the prior fixes has a density too
 _BEYOND = 1.25  # a factor past the range of training that does no harm
@@ -95,7 +96,8 @@ class ImageEstimator(Estimator):
         self, stamps: Columns, origin: Tensor, ring: Tensor, looks: int
     ) -> tuple[Sight, Tensor]:
         centre, size = self._found(sight := self.look(stamps, origin, ring))
-        settled = (centre - origin).abs() < _SETTLED * stamps["pixel_scale"].maximum(ring / _RING)
+        pixel = _unit(stamps, ring, self.scenes.quasar).maximum(stamps["pixel_scale"])
+        settled = (centre - origin).abs() < _SETTLED[self.scenes.quasar] * pixel
         if self.scenes.quasar:
             settled &= (size / ring).log().abs() < _SAME_ZOOM
         rows = (~settled).nonzero()[:, 0]

@@ -8,6 +8,7 @@ timing          (lens, label, label): makes those from the images' arrival times
 """
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -36,11 +37,11 @@ def mock_marks(simulator: ImageSimulator, mocks: Columns) -> Columns:
 
 def cutout_marks(cutout: Cutout, quasar: bool) -> Columns:
     """One row. Given positions are rough, so each moves to a peak that is near it."""
+    if not quasar:
+        return _no_marks(cutout.positions.device)
     position, labels = cutout.positions.clone(), cutout.positions.isfinite().nonzero()[:, 0]
     errors = torch.full_like(position.real, _ROUGH)
-    if not quasar:
-        position *= math.nan
-    elif len(labels) and len(
+    if len(labels) and len(
         (peaks := find_peaks(cutout, complex(position[labels].mean()))).positions
     ):
         worth = peaks.strengths / peaks.strengths[0]
@@ -68,6 +69,18 @@ def first_guesses(stamps: Columns, marks: Columns) -> tuple[Tensor, Tensor]:
     if not placed.all():
         middle[~placed] = rough_centres(take(stamps, ~placed), bool(marks["quasar"][0]))
     return middle, ring.where(placed, USUAL_RING)
+
+
+@cache
+def _no_marks(device: torch.device) -> Columns:
+    each = torch.zeros(1, len(LABELS), device=device)
+    return {
+        "quasar": torch.tensor([False], device=device),
+        "position": torch.complex(each, each) * math.nan,
+        "position_err": each + _ROUGH,
+        "delays": each,
+        "timing": each.diag_embed(),
+    }
 
 
 def _timing(

@@ -89,16 +89,13 @@ def has_points(stamp: Columns) -> bool:
     """Whether it could show a quasar, by a test far quicker than a search for one: two bright
     peaks that fall steeply every way, or one that falls as no galaxy's centre does."""
     step = max(round(0.7 * stamp["psf_width"].item()), 1)
-    pixels, side = stamp["pixels"][0].cpu().numpy(), SIDE - 2 * step
-
-    def moved(y: int, x: int) -> np.ndarray:
-        return pixels[step * (1 + y) :, step * (1 + x) :][:side, :side]
-
-    height = moved(0, 0)
-    around = np.max([moved(y, x) + moved(-y, -x) for y, x in ((0, 1), (1, 0), (1, 1), (1, -1))], 0)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        left = np.where(height > _BRIGHT, around / (2 * height), 1.0)
-    return bool(label(left < _STEEP, np.ones((3, 3)))[1] > 1 or (left < _STARLIKE).any())
+    pixels = stamp["pixels"][0].cpu().numpy()
+    y, x = (at + step for at in (pixels[step:-step, step:-step] > _BRIGHT).nonzero())
+    ways = ((0, step), (step, 0), (step, step), (step, -step))
+    around = np.max([pixels[y + a, x + b] + pixels[y - a, x - b] for a, b in ways], 0)
+    left, steep = around / (2 * pixels[y, x]), np.zeros(pixels.shape, bool)
+    steep[y, x] = left < _STEEP
+    return bool((left < _STARLIKE).any() or (steep.any() and label(steep, np.ones((3, 3)))[1] > 1))
 
 
 def sampled(stamps: Columns, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
