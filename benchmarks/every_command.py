@@ -11,22 +11,24 @@ import sys
 import tempfile
 from pathlib import Path
 
+import xarray as xr
 from measure import command, function
 
 SEED = secrets.randbelow(10**6)
-LENSES, CUTOUTS, MOCKS = (10, 1000, 10_000), (1, 200, 2000), (100, 100_000, 1_000_000)
+# Each job has a small size, a usual one, and ten times that.
+LENSES, CUTOUTS, MOCKS = (10, 1000, 10_000), (1, 50, 500), (100, 100_000, 1_000_000)
 
 
 def timed(label, name, *arguments, largest=False, **options):
     """Through both doors; the largest sizes through the command alone."""
-    flags = [] if name == "info" else ["--overwrite", "--seed", SEED]
+    usual = {"info": {}, "export": {"overwrite": True}}.get(name, {"overwrite": True, "seed": SEED})
+    flags = ["--overwrite"] * ("overwrite" in usual) + ["--seed", SEED] * ("seed" in usual)
     for key, value in options.items():
         flags += ["-n" if key == "n" else f"--{key.removeprefix('n_')}", value]
     cost, python = command(*name.split("_"), *arguments, *flags), ""
     if not largest:
-        options |= {} if name == "info" else {"overwrite": True, "seed": SEED}
         python = "  Python {:5.1f} s cold {:5.1f} s warm {:5.2f} GB"
-        python = python.format(*function(name, arguments, options))
+        python = python.format(*function(name, arguments, options | usual))
     print(f"{label:44}{cost}{python}", flush=True)
     return cost
 
@@ -39,9 +41,10 @@ def mocks(config, n, *flags):
 
 def simulate():
     print(f"{'--help':44}{command('--help').wall:6.2f} s wall")
-    for config in ("sonnenfeld2021", "park2021"):
-        for n in MOCKS:
-            store, largest = f"{config}-{n}.zarr", n == MOCKS[-1]
+    sizes = {"sonnenfeld2021": MOCKS, "park2021": MOCKS, "realistic": (100, 3000, 30_000)}
+    for config, counts in sizes.items():
+        for n in counts:
+            store, largest = f"{config}-{n}.zarr", n == counts[-1]
             timed(f"simulate {config} {n:,}", "simulate", config, n=n, out=store, largest=largest)
             timed(f"info {config} {n:,}", "info", store, largest=largest)
 
@@ -49,9 +52,11 @@ def simulate():
 def train():
     import peer_training
 
-    for config, extra in (("quickstart", ["--purpose", "training"]), ("park2021", [])):
-        for n in (1000, *MOCKS[1:]):  # training takes no fewer
-            options = {"store": mocks(config, n, *extra), "out": "net", "largest": n == MOCKS[-1]}
+    # Training takes no fewer than 1000.
+    for config, counts in {"quickstart": (1000, *MOCKS[1:]), "park2021": (2000, 20_000)}.items():
+        for n in counts:
+            store = mocks(config, n, "--purpose", "training")
+            options = {"store": store, "out": "net", "largest": n == counts[-1]}
             timed(f"train {config} {n:,}", "train", config, **options)
     peer_training.main()
 
@@ -73,19 +78,41 @@ def population():
             )
 
 
+def small_catalogues():
+    for n in (59, 590):
+        options = {"config": "slacs-power-law", "out": "fit", "largest": True}
+        store = mocks("slacs-power-law", n, "--purpose", "survey")
+        timed(f"fit population with a selection {n}", "fit_population", store, **options)
+    kept = ["z_lens", "z_source", "true_theta_e", "r_eff", "log_mstar", "log_mstar_err"]
+    table = xr.open_zarr(mocks("sonnenfeld2021", 1200))[kept].rename(true_theta_e="theta_e")
+    for part in range(3):
+        table.to_dataframe()[part::3].to_csv("radii.csv", index=False)
+        timed("fit population, 400 radii", "fit_population", "radii.csv", out="fit", largest=True)
+
+
+def realistic_images():
+    for method, counts in {"refined": (3, 30), "neural": (1, 1000, 10_000)}.items():
+        for n in counts:
+            options = {"method": method, "out": "fit-arcs", "largest": n == counts[-1]}
+            store = mocks("realistic", n)
+            timed(f"fit images, realistic, {method} {n:,}", "fit_images", store, **options)
+
+
 def images():
     for n in CUTOUTS:
         store, out, largest = mocks("park2021", n), f"fit-{n}", n == CUTOUTS[-1]
         options = {"config": "park2021", "out": out, "largest": largest}
         timed(f"fit images {n:,}", "fit_images", store, **options)
         timed(f"fit h0 {n:,}", "fit_h0", out, out="h0", largest=largest)
-    command("fit", "h0", "fit-200", "--out", "blind", "--blind")
-    print(f"{'unblind 200':44}{command('unblind', 'blind')}")
+        timed(f"export png {n:,}", "export", out, format="png", out=f"png-{n}", largest=largest)
+        command("fit", "h0", out, "--out", f"blind-{n}", "--blind")
+        print(f"{f'unblind {n}':44}{command('unblind', f'blind-{n}')}")
 
 
 def experiments():
-    options = {"surveys": 10, "n_lenses": 100, "method": "neural", "out": "calibration"}
-    timed("calibrate, 10 neural fits of 100", "calibrate", "calibration", **options)
+    for n in (3, 30):
+        options = {"surveys": n, "n_lenses": 100, "method": "neural", "out": "calibration"}
+        timed(f"calibrate, {n} fits of 100", "calibrate", "calibration", largest=n > 3, **options)
     Path("small.toml").write_text('extends = "mass-sheet"\n[survey]\nn_lenses = 10')
     timed("run mass-sheet, 10 lenses", "run", "small.toml", out="small")
     timed("run quickstart", "run", "quickstart", out="quickstart", largest=True)
@@ -99,7 +126,8 @@ def image_peers():
     peer_lens_fit.main(SEED)
 
 
-GROUPS = {f.__name__: f for f in (simulate, train, population, images, experiments, image_peers)}
+JOBS = simulate, train, population, small_catalogues, images, realistic_images, experiments
+GROUPS = {job.__name__: job for job in (*JOBS, image_peers)}
 
 if __name__ == "__main__":
     print(f"Seed {SEED}")

@@ -52,9 +52,9 @@ class ExactLikelihood:
     """The log-likelihood for hyper-parameters in the region that the rows of `focus` span.
 
     Each row of a call is evaluated on the coarsest grid that resolves its scatters, made finer by
-    `refinement` levels. Grids are built when first needed, each around the nodes that mattered on
-    the one before, and none resolves less than `least_scale`. Far outside the focus, the value is
-    too low. Einstein radii alone take the quicker `RingGrid`.
+    `refinement` levels, or rougher if that is negative. Grids are built when first needed, each
+    around the nodes that mattered on the one before, and none resolves less than `least_scale`. Far
+    outside the focus, the value is too low. Einstein radii alone take the quicker `RingGrid`.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class ExactLikelihood:
         scale = ring_scale(hyper) if self._rings else feature_scales(hyper).amin(0)
         scale = scale.clamp(self._least_scale).clamp(max=_COARSEST)
         levels = torch.log(_COARSEST / scale) / math.log(_LEVEL_RATIO)
-        return levels.ceil().long() + self.refinement
+        return (levels.ceil().long() + self.refinement).clamp(min=0)
 
     def _pieces(self, hyper: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         levels = self._levels(hyper)
@@ -107,7 +107,7 @@ class ExactLikelihood:
         if self._rings:
             wide = RingGrid(self._nodes, self._windows, scale, 1)
             self._windows = wide.windows(probes, self._least_share)
-            pieces = 1 + (level - self.refinement > _STRAIGHT_LEVELS) + self.refinement
+            pieces = 1 + (level - self.refinement > _STRAIGHT_LEVELS) + max(self.refinement, 0)
             return RingGrid(self._nodes, self._windows, scale, pieces)
         # Neither direction gets finer than anything in the focus needs.
         needed = self._needed.clamp(max=_COARSE_SCALE) / _LEVEL_RATIO**self.refinement

@@ -21,7 +21,7 @@ from sbi_lens.runtime.random import Random
 # about x sigma, and a typical one by far less.
 MAX_GRID_ERROR = 0.15
 _FOCUS_DRAWS, _INFLATION = 512, 1.5
-_BLUR = 0.04
+_BLUR, _FIRST_LENSES, _MOST_SKIPPED = 0.04, 200, 5
 _MAX_MOVES, _ATTEMPTS = 20, 3
 _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
@@ -31,9 +31,11 @@ def fit_exact(
 ) -> tuple[Posterior, ExactLikelihood]:
     log("Finding the mode")
     likelihood, approximation = find_mode(coarse, prior, random)
-    if tails := upper_tails(likelihood, prior, approximation, HALO_SCATTERS):
+    tails = upper_tails(likelihood, prior, approximation, HALO_SCATTERS)
+    if tails or likelihood.refinement < 0:
         parts = [approximation, *tails]
-        latent = torch.cat([part.draw(random, _FOCUS_DRAWS // 2, _INFLATION) for part in parts])
+        each = _FOCUS_DRAWS // min(len(parts), 2)
+        latent = torch.cat([part.draw(random, each, _INFLATION) for part in parts])
         likelihood = focused(coarse, prior, prior.from_normal(latent))
 
     for attempt in range(1, _ATTEMPTS + 1):
@@ -55,8 +57,13 @@ def fit_exact(
 def find_mode(
     coarse: CoarseLikelihood, prior: Prior, random: Random
 ) -> tuple[ExactLikelihood, Gaussian]:
-    """The Gaussian at the mode, and a likelihood whose focus holds it."""
-    approximation = laplace(coarse, prior)
+    """The Gaussian at the mode, and a likelihood whose focus holds it.
+
+    For many lenses the search starts from a part of them, and ends on rough grids.
+    """
+    step = min(n_rows(coarse.nodes.lenses) // _FIRST_LENSES, _MOST_SKIPPED)
+    some = _every(coarse, step)
+    approximation = laplace(some, prior)
 
     def focus() -> Columns:
         return prior.from_normal(approximation.draw(random, _FOCUS_DRAWS, _INFLATION))
@@ -65,11 +72,11 @@ def find_mode(
     rows = focus()
     for name in HALO_SCATTERS:
         rows[name] = rows[name] * random.uniform(_FOCUS_DRAWS).cpu()
-    sharper = ExactLikelihood(coarse, widen(rows, _BLUR), least_scale=1.3 * _BLUR)
+    sharper = ExactLikelihood(some, widen(rows, _BLUR), least_scale=1.3 * _BLUR)
     approximation = laplace(lambda hyper: sharper(widen(hyper, _BLUR)), prior, approximation)
 
     for _ in range(_MAX_MOVES):
-        likelihood, before = focused(coarse, prior, focus()), approximation
+        likelihood, before = focused(coarse, prior, focus(), -(step > 1)), approximation
         approximation = laplace(likelihood, prior, before)
         if np.all((approximation.mean - before.mean) ** 2 < 2.5**2 * before.covariance.diagonal()):
             break
@@ -91,11 +98,18 @@ def _grid_error(
 
     It is measured on a part of the catalogue, at least a quarter, and scaled to the whole.
     """
-    nodes = coarse.nodes
-    total = n_rows(nodes.lenses)
-    part = slice(None, None, min(4, math.ceil(total / _CHECKED_LENSES)))
+    total = n_rows(coarse.nodes.lenses)
+    step = min(4, math.ceil(total / _CHECKED_LENSES))
     draws = take(draws, slice(None, None, n_rows(draws) // _CHECKED_DRAWS))
-    coarse_sample = CoarseLikelihood(Nodes(take(nodes.lenses, part), nodes.model, nodes.lensing))
-    finer = focused(coarse_sample, prior, draws, likelihood.refinement + 1).per_lens(draws)
-    errors = (likelihood.per_lens(draws)[:, part] - finer).sum(1)
+    finer = focused(_every(coarse, step), prior, draws, likelihood.refinement + 1).per_lens(draws)
+    errors = (likelihood.per_lens(draws)[:, ::step] - finer).sum(1)
     return float(errors.std()) * math.sqrt(total / finer.shape[1])
+
+
+def _every(coarse: CoarseLikelihood, step: int) -> CoarseLikelihood:
+    """Of one lens in `step`."""
+    if step <= 1:
+        return coarse
+    nodes = coarse.nodes
+    some = take(nodes.lenses, slice(None, None, step))
+    return CoarseLikelihood(Nodes(some, nodes.model, nodes.lensing))

@@ -208,12 +208,12 @@ class Slopes:
     def share_inside(self) -> Tensor:
         """1 / A in Eq. 25."""
         near, far = self._tails()
-        return near if far is None else near - far
+        return (near if far is None else near - far) / 2
 
     def quantile(self, share: Tensor) -> Tensor:
         """Counts from the limit that is far from the mean. Give it double precision."""
         near, far = self._tails()
-        share = torch.lerp(torch.zeros_like(near) if far is None else far, near, share)
+        share = torch.lerp(torch.zeros_like(near) if far is None else far, near, share) / 2
         steps = torch.special.ndtri(share.clamp(1e-300, 1 - 1e-15))
         steps = steps.where(self.mean > self._centre, -steps)
         return (self.mean + self.sigma * steps).clamp(*self._limits)
@@ -223,16 +223,16 @@ class Slopes:
         return self.quantile(torch.special.ndtr(pull.where(self.mean > self._centre, -pull)))
 
     def _tails(self) -> tuple[Tensor, Tensor | None]:
-        """The shares inside the nearer limit and beyond the other, if that is not negligible.
+        """Twice the shares inside the nearer limit and beyond the other, unless that is negligible.
 
         Written as tails, they do not cancel when the mean is outside the limits.
         """
         off_centre, scale = (self.mean - self._centre).abs(), 1 / (math.sqrt(2) * self.sigma)
         edge = self._half_range * scale
-        near = (off_centre * scale).sub_(edge).erfc_().mul_(0.5)
+        near = torch.addcmul(-edge, off_centre, scale).erfc_()
         if edge.min() > 3.3:
             return near, None
-        return near, (off_centre * scale).add_(edge).clamp_(max=7).erfc_().mul_(0.5)
+        return near, torch.addcmul(edge, off_centre, scale).clamp_(max=7).erfc_()
 
 
 def mass_trend(hyper: Columns, quantity: Literal["dm", "gamma"]) -> Tensor:
