@@ -12,9 +12,9 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/sbi-lens simulate realistic -n 4 --out runs/cutouts.zarr
+	$(BIN)/sbi-lens simulate few-cutouts --out runs/cutouts.zarr
 	$(BIN)/sbi-lens fit images runs/cutouts.zarr --out runs/cutouts
-	$(BIN)/sbi-lens run quickstart
+	$(BIN)/sbi-lens run demo
 
 test: install
 	$(BIN)/ruff check .

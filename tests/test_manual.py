@@ -78,6 +78,31 @@ def test_a_pages_examples_run(page, users_files, tmp_path, monkeypatch):
             assert sbi_lens.info("example.csv").content["name"]
 
 
+def with_whole_paths(folder):
+    table = pd.read_csv(folder / "catalogue.csv")
+    files = table.columns.intersection(["image", "noise", "psf", "mask"])
+    return table.assign(**{column: f"{folder}/" + table[column] for column in files})
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_on_its_real_lenses(reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    galaxies = pd.read_csv(reference / "slacs" / "catalogue.csv").drop(columns="theta_e")
+    galaxies["name"] = galaxies["name"].str.removeprefix("SDSS")
+    cutouts = with_whole_paths(reference / "slacs-images").merge(galaxies, on="name")
+    cutouts.head(6).to_csv("cutouts.csv", index=False)
+    quasars = with_whole_paths(reference / "real-quasars")
+    quasars[quasars["name"] == "RXJ1131-1231"].to_csv("quasars.csv", index=False)
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    for line in re.findall(r"^sbi-lens .*", text, re.M):
+        run_line(line)
+    lens = sbi_lens.load_result("images").lenses.set_index("name").loc["J0252+0039"]
+    stated = re.search(r"`theta_e`, of ([\d.]+) ± ([\d.]+)", text)
+    assert lens["theta_e"] == pytest.approx(float(stated[1]), abs=float(stated[2]))
+    assert 1.7 < sbi_lens.load_result("population").parameters["mu_slope"]["median"] < 2.4
+    assert 60 < sbi_lens.load_result("quasars").parameters["h0"]["median"] < 90
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

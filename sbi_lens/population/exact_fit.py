@@ -27,10 +27,14 @@ _CHECKED_DRAWS, _CHECKED_LENSES = 32, 250
 
 
 def fit_exact(
-    coarse: CoarseLikelihood, prior: Prior, sampling: Sampling, random: Random
+    coarse: CoarseLikelihood,
+    mode: tuple[ExactLikelihood, Gaussian],
+    prior: Prior,
+    sampling: Sampling,
+    random: Random,
 ) -> tuple[Posterior, ExactLikelihood]:
-    log("Finding the mode")
-    likelihood, approximation = find_mode(coarse, prior, random)
+    """`mode` is from `find_mode`."""
+    likelihood, approximation = mode
     tails = upper_tails(likelihood, prior, approximation, HALO_SCATTERS)
     if tails or likelihood.refinement < 0:
         parts = [approximation, *tails]

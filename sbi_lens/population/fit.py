@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from sbi_lens.inference.coreset import fisher_scoring
+from sbi_lens.inference.laplace import Gaussian
+from sbi_lens.inference.posterior import Posterior
 from sbi_lens.population.checks import Check, predictive_checks
-from sbi_lens.population.exact import CoarseLikelihood
-from sbi_lens.population.exact_fit import fit_exact
+from sbi_lens.population.exact import CoarseLikelihood, ExactLikelihood
+from sbi_lens.population.exact_fit import find_mode, fit_exact
 from sbi_lens.population.features import OWN
 from sbi_lens.population.fitter import (
     OUTLIER,
@@ -18,13 +20,13 @@ from sbi_lens.population.fitter import (
     PopulationFitter,
     rows_where,
 )
-from sbi_lens.population.individual import impossible_lenses, lens_posteriors, tension
+from sbi_lens.population.individual import MAX_TENSION, impossible_lenses, lens_posteriors, tension
 from sbi_lens.population.lenses import physical
 from sbi_lens.population.model import beyond_the_grid
 from sbi_lens.population.nodes import Nodes
 from sbi_lens.population.slips import decimal_slips
 from sbi_lens.population.unknown_selection import unbiased
-from sbi_lens.runtime.columns import Columns, take
+from sbi_lens.runtime.columns import Columns, n_rows, take
 from sbi_lens.runtime.progress import log
 from sbi_lens.runtime.random import Random
 
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from sbi_lens.neural.column_estimator import ColumnEstimator
 
 _LENS_DRAWS, _NEURAL_LENS_DRAWS = 64, 24
+_MANY_LENSES, _ONE_SUSPECT_IN = 400, 25
 _SUSPECT = 4.8  # sigma: a lens that surprises the network this much goes to the grids
 
 
@@ -59,12 +62,31 @@ class GridFitter(PopulationFitter):
             return coarse, impossible_lenses(coarse, self.prior)
 
         coarse = sample.screened(screen)
-        posterior, likelihood = fit_exact(coarse, self.prior, self.sampling, random)
+        log("Finding the mode")
+        mode = find_mode(coarse, self.prior, random)
+        if len(sample.used) >= _MANY_LENSES and (early := self._outliers_at(*mode, sample.kept)):
+            return early
+        posterior, likelihood = fit_exact(coarse, mode, self.prior, self.sampling, random)
         if self.lensing == "half-separation":
             posterior = unbiased(posterior, sample.kept, self.model, self.prior, random)
         log("Finding each lens's posterior")
         found = lens_posteriors(coarse, self._draws(posterior, _LENS_DRAWS))
         return Found(posterior, found, self._in_arcsec(likelihood.per_lens, sample.kept))
+
+    def _outliers_at(
+        self, likelihood: ExactLikelihood, mode: Gaussian, lenses: Columns
+    ) -> Found | None:
+        """Tensions at the mode, if one calls for another fit: then this one is not worth sampling.
+
+        Large catalogues nearly always have such a lens. Only the least likely are looked at.
+        """
+        hyper = self.prior.from_normal(torch.from_numpy(mode.mean[None]))
+        rows = likelihood.per_lens(hyper)[0].argsort()[: n_rows(lenses) // _ONE_SUSPECT_IN]
+        own = lens_posteriors(self._coarse(take(lenses, rows)), hyper)["tension"]
+        if not (own > MAX_TENSION).any():
+            return None
+        tensions = own.new_zeros(n_rows(lenses)).index_copy(0, rows, own)
+        return Found(Posterior({}), {"tension": tensions}, likelihood.per_lens)
 
     def _neural(self, estimator: "ColumnEstimator", sample: LensSample, random: Random) -> Found:
         from sbi_lens.population.neural import NeuralLikelihood

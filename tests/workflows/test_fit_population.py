@@ -6,7 +6,9 @@ import pytest
 import xarray as xr
 
 from sbi_lens import Config, InputError, fit_population, info, load_result, simulate
+from sbi_lens.inference.mcmc import sample
 from sbi_lens.io.catalogue import SCHEMA
+from sbi_lens.population import exact_fit
 from sbi_lens.population.result import neural_shifts
 
 
@@ -106,6 +108,20 @@ def test_a_doubled_catalogue_shrinks_errors_by_root_two(table, quick, tmp_path):
     assert double.parameters["mu_dm"]["median"] == pytest.approx(
         single.parameters["mu_dm"]["median"], abs=0.15 * sigma
     )
+
+
+@pytest.mark.slow
+def test_a_large_catalogues_outlier_is_found_before_any_sampling(
+    table, quick, tmp_path, monkeypatch
+):
+    chains = []
+    monkeypatch.setattr(exact_fit, "sample", lambda *given: chains.append(0) or sample(*given))
+    lenses = table(450)
+    lenses.loc[7, "log_mstar"] -= 1.5
+    monkeypatch.setattr("sbi_lens.population.fit.decimal_slips", lambda *_: {})
+    statuses = fit_population(lenses, out=tmp_path, config=quick).lenses["status"]
+    assert statuses[statuses != "ok"].str[:7].to_dict() == {7: "outlier"}
+    assert len(chains) == 1
 
 
 @pytest.mark.slow
