@@ -2,7 +2,7 @@
 
     python benchmarks/every_command.py [GROUP ...]
 
-The groups are those of `GROUPS`. All take about 55 minutes on 2 cores, and 20 GB of disk.
+The groups are those of `GROUPS`. All take an hour or two on 2 cores, and 20 GB of disk.
 """
 
 import contextlib
