@@ -1,10 +1,19 @@
 """Mocks saved as a user would have them: FITS files, and a catalogue's rows."""
 
 import numpy as np
+import pandas as pd
 from astropy.io import fits
 from astropy.wcs import WCS
 
 import sbi_lens
+
+
+def with_whole_paths(folder, file="catalogue.csv"):
+    """The folder's catalogue, such that it serves from any other."""
+    table = pd.read_csv(folder / file, dtype={"name": str})
+    for column in table.columns.intersection(["image", "noise", "psf", "psf_noise", "mask"]):
+        table[column] = table[column].map(lambda path: str(folder / path), na_action="ignore")
+    return table
 
 
 def save_files(folder, name, **arrays):

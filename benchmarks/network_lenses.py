@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+from fits_cutouts import with_whole_paths
 
 import sbi_lens
 from sbi_lens.runtime.progress import quiet
@@ -34,9 +35,7 @@ def scored(data, fit):
 
 def rate(data, out, **options):
     """Lenses a core-second in a survey's worth of them, where pictures cost next to nothing."""
-    table = pd.read_csv(data / "catalogue.csv")
-    for column in table.columns.intersection(["image", "noise", "psf", "psf_noise", "mask"]):
-        table[column] = table[column].map(lambda path: str(data / path), na_action="ignore")
+    table = with_whole_paths(data)
     many = table.sample(SURVEY, replace=True, random_state=0).assign(name=range(SURVEY))
     fit = sbi_lens.fit_images(many, out=out, method="neural", workers=0, **options)
     return 1 / fit.lenses["seconds"].mean()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from fits_cutouts import with_whole_paths
 
 import sbi_lens
 from sbi_lens.analyses import loading
@@ -76,12 +77,6 @@ def test_a_pages_examples_run(page, users_files, tmp_path, monkeypatch):
         elif language == "csv":
             Path("example.csv").write_text(code)
             assert sbi_lens.info("example.csv").content["name"]
-
-
-def with_whole_paths(folder):
-    table = pd.read_csv(folder / "catalogue.csv")
-    files = table.columns.intersection(["image", "noise", "psf", "mask"])
-    return table.assign(**{column: f"{folder}/" + table[column] for column in files})
 
 
 @pytest.mark.slow

@@ -170,6 +170,12 @@ def test_real_lenses(name, reference, tmp_path):
     assert (both["theta_e_err"] / both["theta_e"])[ok].median() <= 0.1
 
 
+def test_a_cusp_is_right_or_flagged(park, tmp_path):
+    store = sbi_lens.simulate(park, 125, out=tmp_path / "mocks", seed=0)
+    cusp = fit(store.path, tmp_path / "fit", config=park).lenses.iloc[124]
+    assert cusp["status"] != "ok" or cusp["theta_e"] == pytest.approx(1.101, abs=0.02)
+
+
 def test_bright_images_do_not_pull_the_network_off_the_lens(park, tmp_path):
     store = sbi_lens.simulate(park, 170, out=tmp_path / "mocks", seed=7)
     lenses = fit(store.path, tmp_path / "fit", config=park).lenses

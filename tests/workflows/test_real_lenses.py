@@ -4,16 +4,14 @@ import json
 
 import pandas as pd
 import pytest
+from fits_cutouts import with_whole_paths
 
 import sbi_lens
 
 
 def some_of(folder, names, file="catalogue.csv"):
-    table = pd.read_csv(folder / file, dtype={"name": str})
-    table = table[table["name"].isin(names)].copy()
-    for column in {"image", "noise", "psf", "mask"} & set(table):
-        table[column] = [str(folder / name) for name in table[column]]
-    return table
+    table = with_whole_paths(folder, file)
+    return table[table["name"].isin(names)].copy()
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_training_needs_many_populations_and_a_free_name(quick, tmp_path):
         train(config, out=tmp_path / "estimator")
 
 
-@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.slow
 def test_a_batch_may_be_larger_than_a_block(stored, tmp_path, monkeypatch):
     sizes, loss = [], PolarEstimator.loss
